@@ -2,10 +2,10 @@ import os
 
 import pytest
 
-from tests.places import kubernetes_place, local_place
+from tests.places import kubernetes_place, local_place, ssh_place
 from tpu_nb._protocol.contract import Timeouts
 
-pytest_plugins = ["tests.testbed.fixtures", "tests.tiers"]
+pytest_plugins = ["tests.testbed.fixtures", "tests.machines.fixtures", "tests.tiers"]
 
 # Left to itself, JAX looks for a TPU, and asks the metadata server about it.
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -33,6 +33,12 @@ def local(tmp_path_factory):
 @pytest.fixture
 def kube(testbed):
     with kubernetes_place(testbed) as place:
+        yield place
+
+
+@pytest.fixture
+def ssh(yard):
+    with ssh_place(yard) as place:
         yield place
 
 

@@ -1,4 +1,4 @@
-"""The two back ends, set up so that one test can run on either."""
+"""The back ends, set up so that one test can run on any."""
 
 import contextlib
 import json
@@ -28,11 +28,16 @@ class Place:
     variables: dict  # what another process needs in order to reach the same cluster
     testbed: object = None
     namespace: str | None = None
+    yard: object = None
 
     def __post_init__(self):
         self.cluster = tpu_nb.connect(self.target, kubeconfig=self.variables.get("KUBECONFIG"))
         self._slices = []
         self._kernels = []
+
+    @property
+    def home(self):
+        return Path(self.variables["TPU_NB_HOME"])
 
     def slice(self, shape="v5e-16", num_slices=1, *, env=None, workdir=None, **options):
         tpu = self.cluster.slice(shape, num_slices, env={**CPU, **(env or {})}, workdir=workdir, **options)
@@ -70,7 +75,7 @@ class Place:
     def at_start(self, code):
         """The `env` under which every Python on the hosts runs this first."""
         name = f"start-{digest(code)}"
-        folder = (self.testbed.wheels if self.testbed else Path(self.variables["TPU_NB_HOME"])) / name
+        folder = (self.testbed.wheels if self.testbed else self.yard.shared if self.yard else self.home) / name
         folder.mkdir(exist_ok=True)
         (folder / "sitecustomize.py").write_text(textwrap.dedent(code))
         return {"PYTHONPATH": f"/wheels/{name}" if self.testbed else str(folder)}
@@ -87,6 +92,8 @@ class Place:
         if self.testbed:
             kinds = "jobsets,jobs,pods,services,secrets,configmaps"
             return [name for name in self.kubectl("get", kinds, "-o", "name").split() if "kube-root-ca" not in name]
+        if self.yard:
+            return self.yard.leftovers()
         home = self.variables["TPU_NB_HOME"]
         return [
             process.info["cmdline"]
@@ -128,6 +135,19 @@ def kubernetes_place(testbed):
         kubeconfig = testbed.user_kubeconfig(namespace, rights.IN_NAMESPACE)
         with contextlib.closing(Place("kube://", {"KUBECONFIG": str(kubeconfig)}, testbed, namespace)) as place:
             yield place
+
+
+@contextlib.contextmanager
+def ssh_place(yard, *machines):
+    """By default, all four."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", yard.variables["PATH"])
+        try:
+            with contextlib.closing(Place(yard.target(*machines), yard.variables, yard=yard)) as place:
+                yield place
+            eventually(lambda: not yard.leftovers())
+        finally:
+            yard.reset()
 
 
 def write_wheel(folder, name):

@@ -1,6 +1,7 @@
 """Which tests `make test` runs, and which wait for `make test-full`.
 
-A test that needs the test cluster is slow, unless it is marked `core_on_kubernetes`.
+A test that needs the test cluster is slow, unless it is marked `core_on_kubernetes`. So is one that logs in to
+machines, unless it is marked `core_on_machines`.
 """
 
 import pytest
@@ -16,6 +17,8 @@ def pytest_collection_modifyitems(config, items):
     quick = config.getoption("--quick")
 
     def is_left_out(item):
+        if _needs(item, "yard", "ssh"):
+            return quick and not item.get_closest_marker("core_on_machines")
         if not _on_kubernetes(item):
             return quick and item.get_closest_marker("slow")
         if item.get_closest_marker("no_part_for_kubernetes") and not config.getoption("--everywhere"):
@@ -25,7 +28,8 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
     items[:] = [item for item in items if not is_left_out(item)]
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("cluster" if quick and _on_kubernetes(item) else item.location[0]))
+        shares = "cluster" if _on_kubernetes(item) else "machines" if _needs(item, "yard", "ssh") else None
+        item.add_marker(pytest.mark.xdist_group((quick and shares) or item.location[0]))
     if quick:  # the longest group starts first
         items.sort(key=lambda item: not _on_kubernetes(item))
 
@@ -33,11 +37,15 @@ def pytest_collection_modifyitems(config, items):
 def pytest_terminal_summary(config, terminalreporter):
     if config.getoption("--quick"):
         terminalreporter.write_line(
-            "Left to `make test-full`: most tests on Kubernetes, and all of Kueue, KubeRay, Ray, the browser, Colab "
-            "and Binder."
+            "Left to `make test-full`: most tests on Kubernetes and over SSH, and all of Kueue, KubeRay, Ray, the "
+            "browser, Colab and Binder."
         )
 
 
 def _on_kubernetes(item):
+    return _needs(item, "testbed", "kube")
+
+
+def _needs(item, fixture, place):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    return "testbed" in item.fixturenames or "kube" in (parameters.get("place"), parameters.get("shared_place"))
+    return fixture in item.fixturenames or place in (parameters.get("place"), parameters.get("shared_place"))

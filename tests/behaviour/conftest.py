@@ -1,8 +1,11 @@
-"""These tests run on both back ends. A module that uses `tpu` shares one live job, and uses no other."""
+"""These tests run on the local cluster, on Kubernetes and over SSH.
+
+A module that uses `tpu` shares one live job, and uses no other.
+"""
 
 import pytest
 
-from tests.places import HOST, SHARDED, ipython, kubernetes_place, local_place
+from tests.places import HOST, SHARDED, ipython, kubernetes_place, local_place, ssh_place
 
 
 @pytest.fixture(scope="module")
@@ -10,10 +13,19 @@ def workdir(tmp_path_factory):
     return tmp_path_factory.mktemp("workdir")
 
 
-@pytest.fixture(scope="module", params=["local", "kube"])
+@pytest.fixture(params=["local", "kube", "ssh"])
+def place(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="module", params=["local", "kube", "ssh"])
 def shared_place(request, tmp_path_factory):
-    is_local = request.param == "local"
-    with local_place(tmp_path_factory) if is_local else kubernetes_place(request.getfixturevalue("testbed")) as place:
+    make, needs = {
+        "local": (local_place, "tmp_path_factory"),
+        "kube": (kubernetes_place, "testbed"),
+        "ssh": (ssh_place, "yard"),
+    }[request.param]
+    with make(request.getfixturevalue(needs)) as place:
         yield place
 
 

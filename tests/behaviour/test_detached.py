@@ -21,7 +21,8 @@ def test_job_runs_with_setup_files_and_inputs_and_is_found_from_another_kernel(p
     assert job.result()["y"].tolist() == list(range(1, 65, 2))
     assert [line.text for line in job.logs(host=2, grep="^h", since=600)] == ["host 2"]
     assert list(job.logs(since=datetime.now(UTC))) == []
-    assert "-slice-0-1-" in job.log_filter(host=1) and "-slice-0-1-" in unquote(job.logs_url(host=1))
+    if not place.yard:
+        assert "-slice-0-1-" in job.log_filter(host=1) and "-slice-0-1-" in unquote(job.logs_url(host=1))
     other = place.kernel("job = cluster.job(' my RUN #1'); print(job.name, job.status, job.result()['y'].sum())")
     assert other.stdout.read() == "My run #1 succeeded 1024.0\n"
 

@@ -162,6 +162,8 @@ def test_connection_cut_in_the_middle_of_a_cell(tpu, shared_place, capsys):
         eventually(lambda: seen.append(capsys.readouterr().out) or seen[-1])
         if shared_place.testbed:
             shared_place.testbed.cut_connections()
+        elif shared_place.yard:
+            shared_place.yard.machines[0].cut_ssh()
         else:
             link.cut()
         eventually(lambda: link.epoch > first + cut)  # noqa: B023

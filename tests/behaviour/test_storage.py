@@ -21,7 +21,8 @@ def test_storage_is_shared_and_mounts_are_read(place, tmp_path):
         stored.mkdir()
         options = {"storage": "gs://runs/team", "mounts": {"data": "pvc://sets/a", "more": "pvc://sets/b"}}
     else:
-        stored, data = tmp_path / "stored", tmp_path / "sets"
+        top = place.yard.shared if place.yard else tmp_path
+        stored, data = top / "stored", top / "sets"
         options = {"storage": stored, "mounts": {"data": data / "a", "more": data / "b"}}
     for name in "ab":
         (data / name).mkdir(parents=True)
@@ -39,7 +40,11 @@ def test_download_from_storage(place, tmp_path, kind):
     if place.testbed:
         place.testbed.bucket("runs") if kind == "gs" else place.testbed.claim(place.namespace, "runs")
         place.testbed.kubectl("taint", "node", place.testbed.nodes[-1], "google.com/tpu-")  # for the pod that reads
-    check_download(place.slice(init_jax=False, storage=f"{kind}://runs"), f"{kind}://runs", tmp_path)
+    storage = f"{kind}://runs"
+    if place.yard:  # where a shared folder takes a claim's place
+        place.yard.folder_for_all("buckets/runs")
+        storage = storage if kind == "gs" else place.yard.shared / "runs"
+    check_download(place.slice(init_jax=False, storage=storage), storage, tmp_path)
     eventually(lambda: not place.running())
 
 

@@ -21,7 +21,7 @@ def test_health_of_idle_hosts(tpu, shared_place):
     text = showing(tpu.health, "All 4 hosts are healthy.")
     assert re.findall(r"^(\d) +✓ idle +(\d)", text, re.MULTILINE) == [(str(n), str(n)) for n in range(4)]
     assert len(re.findall(r"MiB / [\d.]+ GiB$", text, re.MULTILINE)) == 4  # CPUs have no HBM or duty cycle
-    assert ("Simulated" in text) == (shared_place.target == "local") != ("Running" in text)
+    assert ("Simulated" in text) == (not shared_place.testbed) != ("Running" in text)
 
 
 def test_health_marks_the_straggler_and_its_line(tpu):

@@ -1,7 +1,5 @@
 """Errors in the worker's own code, and a secret that has gone. None may leave a job hanging on its slice."""
 
-from pathlib import Path
-
 import pytest
 
 from tests.places import eventually
@@ -72,7 +70,8 @@ def test_attaching_to_a_job_whose_secret_is_gone_says_so(place, replaced):
             *(["patch", secret, "-p", '{"stringData": {"token": "new"}}'] if replaced else ["delete", secret])
         )
     else:
-        token = Path(place.variables["TPU_NB_HOME"], "jobs/default/night/token")
+        jobs = place.yard.machines[0].home / ".tpu_nb/machine/jobs" if place.yard else place.home / "jobs/default"
+        token = jobs / "night/token"
         token.write_text("new") if replaced else token.unlink()
     cause = "do not accept the secret" if replaced else "has been deleted"
     with pytest.raises(TpuError, match=rf"{cause}.*cluster.job\('night'\).cancel\(\)"):

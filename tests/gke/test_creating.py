@@ -12,7 +12,7 @@ import tpu_nb
 from tests.gke.test_on_pods import LIGHT
 from tests.places import eventually
 from tests.testbed import jobset_release
-from tpu_nb._backends.gke.google import Google
+from tpu_nb._backends.google import Google
 from tpu_nb._backends.kubernetes import bundles
 from tpu_nb._backends.kubernetes.api import Api
 from tpu_nb._manifests.releases import JOBSET

@@ -13,7 +13,7 @@ from tests.places import HOST, eventually
 from tests.stand_ins.google_cloud.project import CLUSTER, PROJECT, REGION
 from tpu_nb._backends.base import LogsGone
 from tpu_nb._backends.gke import cloud_logging, monitoring
-from tpu_nb._backends.gke.google import Google
+from tpu_nb._backends.google import Google
 from tpu_nb._model.records import JobInfo, JobStatus, LogScope, Metric
 from tpu_nb._protocol.logformat import encode_lines
 from tpu_nb._protocol.workloads import DETACHED
@@ -152,7 +152,7 @@ class TestCloudLogging:
         assert clock.now == 60 and "Waiting 60 s" in capsys.readouterr().err
 
     def test_a_quota_that_others_have_used_is_waited_for(self, google, monkeypatch):
-        monkeypatch.setattr("tpu_nb._backends.gke.google._RETRIES", 0)
+        monkeypatch.setattr("tpu_nb._backends.google._RETRIES", 0)
         google.log_entries += [entry(0, "a"), entry(1, "b")]
         google.log_calls_per_minute = 2
         assert texts() == ["a", "b"]

@@ -167,7 +167,7 @@ def test_another_operation_is_waited_for(google, cluster, capsys, refusal):
 
 
 def test_more_pools_than_may_change_at_once_are_all_made(google, monkeypatch):
-    monkeypatch.setattr("tpu_nb._backends.gke.google._RETRIES", 0)
+    monkeypatch.setattr("tpu_nb._backends.google._RETRIES", 0)
     google.container.operations.most_at_once = 2
     tpu_nb.connect(google.target).provision("v5e-16", 5)
     assert [pool.status.name for pool in google.pools.values()] == ["RUNNING"] * 5

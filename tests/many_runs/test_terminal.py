@@ -60,7 +60,7 @@ def test_ctrl_c_leaves_the_job_and_cancel_ends_only_mine(sh, local, tmp_path, mo
     )[1]
     tpu = local.slice("v5e-4", init_jax=False)
     sweep = tpu.sweep("print(n)", {"n": [1, 2]}, name="b")
-    monkeypatch.setattr("tpu_nb._backends.local.backend.current_user", lambda: "another")
+    monkeypatch.setattr("tpu_nb._backends.folders.current_user", lambda: "another")
     others = tpu.submit("import time; time.sleep(600)")
     assert sh("tpu-nb cancel --all") == (0, "Cancelled b.\nCancelled a.\n", "")
     assert {job.status for job in sweep.jobs} == {"cancelled"} and others.status != "cancelled"

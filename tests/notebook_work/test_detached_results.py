@@ -96,7 +96,7 @@ time.sleep(600)
 
 
 def test_files_past_the_limit_fail_the_job(local, monkeypatch):
-    monkeypatch.setattr("tpu_nb._backends.local.backend._OUTPUTS_LIMIT", 1000)
+    monkeypatch.setattr("tpu_nb._backends.folders.OUTPUTS_LIMIT", 1000)
     job = local.slice("v5e-4", init_jax=False).submit("open('big', 'w').write('x' * 2000)", files="big")
     with pytest.raises(TpuError, match=r"The code ran, but its files could not be kept: .* the limit is 1000 bytes"):
         job.wait()

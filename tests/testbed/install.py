@@ -42,7 +42,7 @@ _QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 def prepare():
     with locked(CACHE / "install.lock"):
-        _install_debian_packages()
+        install_debian_packages(DEBIAN_PACKAGES)
         with ThreadPoolExecutor() as pool:
             steps = [
                 pool.submit(_once, KUBERNETES, "installing Kubernetes", _install_kubernetes),
@@ -103,10 +103,12 @@ def _say(doing):
     sys.stderr.write(f"test cluster: {doing}\n")
 
 
-def _install_debian_packages():
-    missing = {package for package, name in DEBIAN_PACKAGES.items() if not shutil.which(name)}
+def install_debian_packages(programs):
+    missing = {package for package, name in programs.items() if not shutil.which(name)}
     # The pause image holds no libraries, and ldd succeeds only on a program that needs some.
-    if "busybox-static" not in missing and not subprocess.call(["ldd", shutil.which("busybox")], **_QUIET):
+    if "busybox-static" in programs.keys() - missing and not subprocess.call(
+        ["ldd", shutil.which("busybox")], **_QUIET
+    ):
         missing.add("busybox-static")
     if missing:
         _say(f"installing {', '.join(sorted(missing))}")

@@ -8,7 +8,7 @@ import subprocess
 from . import cgroups
 
 
-def why_unavailable():
+def why_unavailable(needs_cgroups=True):
     """One line that says why the cluster cannot run here, or None if it can."""
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         return f"the test cluster needs Linux on x86_64, not {platform.system()} on {platform.machine()}"
@@ -16,7 +16,7 @@ def why_unavailable():
         return "the test cluster needs root"
     if not shutil.which("apt-get") or not os.path.islink("/bin"):
         return "the test cluster needs Debian or a relative of it, with a merged /usr"
-    if reason := cgroups.why_unusable():
+    if needs_cgroups and (reason := cgroups.why_unusable()):
         return f"the test cluster needs {reason}"
     if subprocess.run(["unshare", "--net", "--mount", "--pid", "--fork", "true"], capture_output=True).returncode:
         return "the test cluster needs the right to make network, mount and PID namespaces"

@@ -29,7 +29,8 @@ SURFACE = {
     host: """count; index; mesh(ici=None, dcn=None); report(**numbers); should_stop(step); storage
         storage_of(name)""",
     errors: "HostLost; RemoteError; ShapeError; SliceBusy; SliceUnavailable; TpuError; WaitTimeout",
-    tpu_nb.Cluster: f"""slice(shape, num_slices=1, *, name=None, **options); provision{PROVISION}; plan{PROVISION}
+    tpu_nb.Cluster: f"""slice(shape=None, num_slices=1, *, name=None, **options)
+        provision{PROVISION}; plan{PROVISION}
         check(); slices(); jobs(); job(name); sweep(name); compare(*jobs_or_names); install(*controllers); delete()""",
     tpu_nb.Slice: f"""shape; num_slices; job
         run(code, *, timeout=None, setup=None, inputs=None, outputs=(), profile=False, hosts=None)

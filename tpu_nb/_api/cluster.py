@@ -14,11 +14,12 @@ from tpu_nb._api import made
 from tpu_nb._api.attach import attach
 from tpu_nb._api.compare import Compared
 from tpu_nb._api.job import Job
+from tpu_nb._api.only import only_slice
 from tpu_nb._api.options import Options, ProvisionOptions, check_keywords, pool_request
 from tpu_nb._api.rounds import find_sweep, trials_in
 from tpu_nb._api.slice import Slice
 from tpu_nb._api.sweep import Sweep
-from tpu_nb._backends.base import Backend, Deleting, Installing, Slicing, provisioning
+from tpu_nb._backends.base import Backend, Deleting, Fixed, Installing, Slicing, provisioning
 from tpu_nb._hardware import Shape, check_multislice
 from tpu_nb._model.records import Check, SliceInfo
 from tpu_nb._monitor.lanes import lanes_of
@@ -46,12 +47,14 @@ def connect(
     """Choose where jobs run. Nothing is started.
 
     Args:
-        target: `"local"` for processes on this machine's CPUs, `"gke://PROJECT/LOCATION/CLUSTER"`, or
-            `"kube://CONTEXT"` for a context of your kubeconfig. `"kube://"` is the current context, or the cluster that
-            the notebook runs in. By default it is `$TPU_NB_CLUSTER`, or else `"local"`.
-        namespace: Where jobs are made. By default, the context's, or `"default"`.
+        target: `"local"` for processes on this machine's CPUs, `"here"` for its own TPU chips,
+            `"ssh://[USER@]HOST[:PORT],..."` for machines that exist, `"tpu://PROJECT/ZONE"` for Cloud TPU VMs,
+            `"gke://PROJECT/LOCATION/CLUSTER"`, or `"kube://CONTEXT"` for a context of your kubeconfig. `"kube://"` is
+            the current context, or the cluster that the notebook runs in. By default it is `$TPU_NB_CLUSTER`, or else
+            `"local"`.
+        namespace: Where jobs are made in Kubernetes. By default, the context's, or `"default"`.
         kubeconfig: A file to use in place of `$KUBECONFIG` or `~/.kube/config`.
-        credentials: google-auth credentials for `gke://`, in place of the default ones.
+        credentials: google-auth credentials for `gke://` and `tpu://`, in place of the default ones.
 
     Example:
         >>> cluster = tpu_nb.connect("gke://my-project/us-west4/research")
@@ -72,7 +75,19 @@ def connect(
             from tpu_nb._backends.gke import connect_to_gke
 
             return Cluster(connect_to_gke(rest, namespace, credentials))
-    raise TpuError(f'{target!r} is not a cluster. Use "local", "gke://PROJECT/LOCATION/CLUSTER" or "kube://CONTEXT".')
+        case ("here", "") | ("ssh" | "tpu", "://"):
+            from tpu_nb._backends import machines
+
+            machines.refuse_options(str(target).strip(), {"namespace": namespace, "kubeconfig": kubeconfig})
+            if scheme.lower() == "tpu":
+                from tpu_nb._backends.tpu_vms import TpuVmBackend
+
+                return Cluster(TpuVmBackend(rest, credentials))
+            return Cluster(machines.over_ssh(rest) if separator else machines.here())
+    raise TpuError(
+        f'{target!r} is not a cluster. Use "local", "here", "ssh://HOST,HOST", "tpu://PROJECT/ZONE", '
+        '"gke://PROJECT/LOCATION/CLUSTER" or "kube://CONTEXT".'
+    )
 
 
 class Cluster:
@@ -99,7 +114,12 @@ class Cluster:
             return {"text/plain": table.text(), "text/html": table.html()}
 
     def slice(
-        self, shape: str | Shape, num_slices: int = 1, *, name: str | None = None, **options: Unpack[Options]
+        self,
+        shape: str | Shape | None = None,
+        num_slices: int = 1,
+        *,
+        name: str | None = None,
+        **options: Unpack[Options],
     ) -> Slice:
         """A slice of what the cluster already offers. Nothing starts until the first cell.
 
@@ -108,7 +128,7 @@ class Cluster:
         A notebook cell that runs again, and makes the same call, also gets its live job back.
 
         Args:
-            shape: Such as `"v5e-16"` or `"v5p-4x4x8"`.
+            shape: Such as `"v5e-16"` or `"v5p-4x4x8"`. By default, the only one that the cluster has.
             num_slices: More than one makes a Multislice.
             name: Lets a later kernel find the live job, which then outlives this one.
 
@@ -121,7 +141,7 @@ class Cluster:
             include: Paths or patterns to send though they are ignored, hidden, linked or above the working folder:
                 `["data/*.npy", "../configs"]`. A credential goes only by its exact name.
             storage: Where the hosts can write, as `host.storage`: `"gs://BUCKET/PATH"`, `"pvc://CLAIM/PATH"` or,
-                on the local cluster, a folder.
+                off Kubernetes, a folder that all hosts share.
             mounts: Data sets to read, by the name that they get in the working folder: `{"data": "gs://bucket/set"}`.
             image: The container image. It needs `python3`, 3.11 or later. By default, `python:` at the notebook's
                 version.
@@ -149,7 +169,12 @@ class Cluster:
             >>> tpu = cluster.slice("v5e-16", pip=["optax"])
         """
         check_keywords(options)
-        return attach(made.register(self._slice(shape, num_slices, None, name, options)), sys._getframe(1))
+        if shape is None:
+            shape, num_slices = only_slice(self._backend, num_slices)
+        tpu = self._slice(shape, num_slices, None, name, options)
+        if isinstance(self._backend, Fixed):
+            self._backend.check_fit(tpu._request)
+        return attach(made.register(tpu), sys._getframe(1))
 
     def provision(
         self,
@@ -160,14 +185,14 @@ class Cluster:
         name: str | None = None,
         **options: Unpack[ProvisionOptions],
     ) -> Slice:
-        """Create the node pools that are missing, and then do as `slice`. It is safe to interrupt and to run again.
+        """Create the missing node pools or TPU VMs, and then do as `slice`. It is safe to interrupt and to run again.
 
         Args:
             shape: Such as `"v5e-16"` or `"v5p-4x4x8"`.
             num_slices: More than one makes a Multislice.
             zone: By default, that of the reservation or of the pools that exist, or one that has the machine type.
             name: The live job's.
-            **options: Those of `slice`, and three more. `scale_to_zero=False` keeps the nodes between jobs.
+            **options: Those of `slice`, and three more. `scale_to_zero=False` keeps idle machines.
                 `move_back=True` lets GKE restart a job to move it up a list of capacities. `boot_disk` names a disk
                 image on which the container image is preloaded.
 
@@ -321,8 +346,10 @@ class Cluster:
         self, shape: str | Shape, num_slices: int, zone: str | None, name: str | None, options: Options
     ) -> Slice:
         parsed = Shape.parse(shape)
+        if isinstance(self._backend, Fixed):
+            self._backend.check_options(options)
         if isinstance(shape, str) and num_slices == 1 and isinstance(self._backend, Slicing):
             parsed = self._backend.fit(parsed)
         check_multislice(parsed, num_slices)
-        request = pool_request(parsed, num_slices, zone, options)
+        request = pool_request(parsed, num_slices, zone, options, not isinstance(self._backend, Fixed))
         return Slice(self._backend, request, None if name is None else clean_name(name), options)

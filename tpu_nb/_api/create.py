@@ -50,7 +50,7 @@ def create_cluster(
         return ClusterPlan(new)
     from tpu_nb._backends.gke.backend import GkeBackend  # which loads the Kubernetes client
     from tpu_nb._backends.gke.creation import Creation
-    from tpu_nb._backends.gke.google import Google
+    from tpu_nb._backends.google import Google
 
     google, where = Google(new.project, None), ClusterName(new.project, new.location, new.name)
     with Call() as call:

@@ -309,7 +309,7 @@ class Job:
                 'With storage="gs://..." on gke:// they are kept in the bucket.'
             )
         if outcome.get("reason") != "succeeded":
-            raise TpuError(f"The outputs of job {self.name!r} are gone: its pods were removed, or it has expired.")
+            raise TpuError(f"The outputs of job {self.name!r} are gone: its hosts were removed, or it has expired.")
         of_hosts = {host: part for host, part in parts.items() if host >= 0}
         return Answers(of_hosts).values(self._info.hosts)[0] if of_hosts else {}
 

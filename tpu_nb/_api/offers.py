@@ -71,8 +71,8 @@ def offers(shape: str | Shape, *, project: str | None = None) -> list[Offer]:
     parsed = Shape.parse(shape)
     quotas = None
     if project is not None:
-        from tpu_nb._backends.gke.google import Google
         from tpu_nb._backends.gke.quota import Quotas
+        from tpu_nb._backends.google import Google
 
         if not re.fullmatch(r"[a-z0-9][-a-z0-9.:]*", name := str(project).strip().lower()):
             raise TpuError(f'project must be a project\'s ID, such as "my-project", not {project!r}.')

@@ -71,13 +71,15 @@ def check_keywords(options: Mapping[str, object], kind: type = Options) -> None:
         raise OptionError(f"There is no option {name!r}. {advice}")
 
 
-def pool_request(shape: Shape, num_slices: int, zone: object, options: Mapping[str, Any]) -> PoolRequest:
+def pool_request(
+    shape: Shape, num_slices: int, zone: object, options: Mapping[str, Any], of_pools: bool = True
+) -> PoolRequest:
     capacity = parse_capacities(options.get("capacity"))
     kinds = {it.kind for it in capacity}
     scale_to_zero, move_back = _switch(options, "scale_to_zero", True), _switch(options, "move_back", False)
     if "flex-start" in kinds and shape.generation in ("v3", "v4"):
         raise TpuError(f'There is no flex-start on {shape.generation}. Use "spot" or "on-demand", or a newer TPU.')
-    if not scale_to_zero and ("flex-start" in kinds or len(capacity) > 1):
+    if of_pools and not scale_to_zero and ("flex-start" in kinds or len(capacity) > 1):
         raise TpuError("With flex-start or a list of capacities, nodes come only for a job. Leave out scale_to_zero.")
     if move_back and len(capacity) < 2:
         raise TpuError('move_back needs a list to move up, such as capacity=["reservation:NAME", "spot"].')
@@ -91,8 +93,9 @@ def pool_request(shape: Shape, num_slices: int, zone: object, options: Mapping[s
         raise TpuError(f"Only tpu7x has dynamic slicing, and this is {shape}. Leave out dynamic_slicing.")
     if dynamic and (len(capacity) > 1 or kinds - {"reservation"}):
         raise TpuError('Dynamic slicing needs one All Capacity reservation. Use capacity="reservation:NAME".')
+    idle = check_seconds("idle_timeout", options.get("idle_timeout", IDLE_TIMEOUT))
     return PoolRequest(
-        shape, num_slices, capacity, zone, scale_to_zero, move_back, disk, network, _queue(options), dynamic
+        shape, num_slices, capacity, zone, scale_to_zero, move_back, disk, network, _queue(options), dynamic, idle
     )
 
 

@@ -406,7 +406,7 @@ class Slice:
     ) -> Manifest:
         """The Kubernetes objects of the live job or, given `code`, of `submit`; with `ray`, of `submit_ray`.
 
-        Secrets are redacted. It creates nothing, and works for every shape on every cluster.
+        Secrets are redacted. It creates nothing, and works for every shape, on Kubernetes and the local cluster.
 
         Example:
             >>> print(yaml.safe_dump_all(tpu.manifest(Path("train.py"))))

@@ -93,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="The current folder is sent along, as a notebook's is.",
     )
     submit.add_argument("file", metavar="FILE", nargs="?", help="a .py or an .ipynb file")
-    submit.add_argument("--shape", required=True, metavar="S", help="such as v5e-16")
+    submit.add_argument("--shape", metavar="S", help="such as v5e-16; by default, the only one that the cluster has")
     submit.add_argument("--slices", type=int, default=1, metavar="N", help="more than one makes a Multislice")
     submit.add_argument("--name", metavar="N")
     submit.add_argument("--wait", action="store_true", help="wait for its end, and exit with 1 unless it succeeds")

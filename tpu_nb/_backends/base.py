@@ -44,7 +44,10 @@ class SecretGone(TpuError):
 
 class Running(Protocol):
     target: str  # as `connect` takes it
-    simulated: bool
+
+    @property
+    def simulated(self) -> bool:
+        """Whether its devices are CPUs."""
 
     def user(self) -> str:
         """Who owns the jobs that are started from here. Never fails."""
@@ -185,6 +188,24 @@ class Slicing(Protocol):
 
     def cubes(self) -> list[Cube]:
         """The tpu7x cubes that are set aside for dynamic slicing."""
+
+
+@runtime_checkable
+class Fixed(Protocol):
+    """For plain machines, which are used whole and have none of Kubernetes' options."""
+
+    def whole_slices(self) -> list[tuple[Shape, int]]:
+        """Each shape that can be had, with its number of slices."""
+
+    def check_options(self, options: Mapping[str, object]) -> None: ...
+
+    def check_fit(self, request: PoolRequest) -> None:
+        """Raises `SliceUnavailable`, with what is there, unless this can be had."""
+
+
+@runtime_checkable
+class Located(Protocol):
+    zone: str  # which prices depend on
 
 
 @runtime_checkable

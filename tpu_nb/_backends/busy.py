@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
 
-from tpu_nb._model.records import JobInfo
+from tpu_nb._model.records import JobInfo, SliceInfo
 from tpu_nb.errors import SliceBusy, TpuError
 
 
@@ -21,6 +22,10 @@ def slice_busy(what: str, holders: Iterable[JobInfo], others: Iterable[str] = ()
             lines.append(f'  Attach to it: cluster.slice("{job.shape}"{count}, name={job.name!r})')
         lines.append(f"  End it: cluster.job({job.name!r}).cancel()")
     return SliceBusy("\n".join([*lines, *others]))
+
+
+def held_by(free: SliceInfo, job: JobInfo | None) -> SliceInfo:
+    return dataclasses.replace(free, job=job.name, owner=job.owner, since=job.created) if job else free
 
 
 def name_taken(job: JobInfo) -> TpuError:

@@ -25,7 +25,6 @@ JOB_FOLDER = "/tpu-nb/job"
 SCRATCH_FOLDER = "/tpu-nb/scratch"
 
 ICI_PORT = 8471
-MEGASCALE_PORT = 8080
 METRICS_PORT = 8431  # GKE collects TPU metrics only from a pod that declares it
 
 DEFAULT_IMAGE = f"python:{sys.version_info.major}.{sys.version_info.minor}"
@@ -126,7 +125,9 @@ def _container(spec: JobSpec, placement: Placement) -> dict[str, Any]:
         "image": spec.image or DEFAULT_IMAGE,
         "command": ["python3", f"{WORKER_FOLDER}/{contract.WORKER_FILE}", JOB_FOLDER],
         "env": _env(spec),
-        "ports": [{"containerPort": port} for port in (ICI_PORT, MEGASCALE_PORT, METRICS_PORT, contract.HUB_PORT)],
+        "ports": [
+            {"containerPort": port} for port in (ICI_PORT, contract.MEGASCALE_PORT, METRICS_PORT, contract.HUB_PORT)
+        ],
         "resources": {"requests": chips | disk, "limits": chips},
         "volumeMounts": [
             {"name": "worker", "mountPath": WORKER_FOLDER, "readOnly": True},
@@ -155,7 +156,7 @@ def _env(spec: JobSpec) -> list[dict[str, Any]]:
             "MEGASCALE_NUM_SLICES": {"value": str(spec.num_slices)},
             "MEGASCALE_SLICE_ID": _from_annotation(keys.SLICE_INDEX),
             "MEGASCALE_COORDINATOR_ADDRESS": {"value": first_host(spec)},
-            "MEGASCALE_PORT": {"value": str(MEGASCALE_PORT)},
+            "MEGASCALE_PORT": {"value": str(contract.MEGASCALE_PORT)},
         }
     # Kubernetes expands $(NAME) in a `value`, but not in what comes from a Secret.
     given = {

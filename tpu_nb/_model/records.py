@@ -73,7 +73,7 @@ class SliceInfo:
     """One TPU slice that a cluster has.
 
     Attributes:
-        name: Its node pool or, for a single-host slice, its node.
+        name: Its node pool or, for a single-host slice, its node. Off Kubernetes, its TPU VM or first machine.
         shape: Its shape.
         ready: Whether all its hosts can take work.
         job: The name of the job that holds it, or None if it is free.
@@ -83,6 +83,7 @@ class SliceInfo:
         nodes: How many of its nodes exist now.
         chip_hours: Its chips times the hours since the job got them or, with no job, since the nodes came up.
         state: For a dynamic slice, its controller's word, such as `"ACTIVE"`, or `"left behind"` if its job is over.
+            For a TPU VM that cannot take work, why not, such as `"preempted"`.
     """
 
     name: str

@@ -42,6 +42,7 @@ class PoolRequest:
     network: str | None = None
     queue: str | None = None
     dynamic: bool | None = None
+    idle_timeout: float = field(default=1800, compare=False)  # after which a TPU VM deletes itself
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from tpu_nb.errors import TpuError
 
 _ROOTS = {"gs": r"[a-z0-9][-a-z0-9_.]{1,220}[a-z0-9]", "pvc": r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"}
-_FORMS = '"gs://BUCKET/PATH", "pvc://CLAIM/PATH" or, on the local cluster, a folder'
+_FORMS = '"gs://BUCKET/PATH", "pvc://CLAIM/PATH" or, off Kubernetes, a folder'
 _MOST_MOUNTS = 50
 
 
@@ -22,6 +22,7 @@ class Volume:
     kind: str
     root: str
     path: str
+    typed: str = field(default="", compare=False)  # a folder, before this machine resolved it
 
     def __str__(self) -> str:
         return self.path if self.kind == "folder" else f"{self.kind}://{self.root}/{self.path}".rstrip("/")
@@ -33,7 +34,7 @@ def parse_volume(option: str, given: object) -> Volume:
         raise TpuError(f"{option} must be {_FORMS}, not {str(given)[:200]!r}.")
     # A Path has turned the two slashes into one.
     if not (url := re.fullmatch(r"([A-Za-z][A-Za-z0-9]+):/*([^/]*)(.*)", text)):
-        return Volume("folder", "", str(Path(text).expanduser().resolve()))
+        return Volume("folder", "", str(Path(text).expanduser().resolve()), text)
     kind, root, parts = url[1].lower(), url[2].lower(), [part for part in url[3].split("/") if part not in ("", ".")]
     if kind not in _ROOTS or not re.fullmatch(_ROOTS[kind], root):
         rule = " A bucket's name has 3 or more letters, digits, dots, hyphens and underscores." if kind == "gs" else ""

@@ -60,6 +60,6 @@ class HubRoute:
         with contextlib.suppress(TpuError):
             while not (causes := self.backend.why_lost(self.job, state["attempt"])) and time.monotonic() < deadline:
                 time.sleep(0.1)
-            if not causes and (not (now := find_again(self.backend, self.job)) or now.ended):
-                return explain.stopped(self.job)
+            if not (now := find_again(self.backend, self.job)) or now.ended:
+                return explain.ended(now, {}, causes) if now and causes else explain.stopped(self.job)
         return explain.pods_lost(self.job, causes or hubs_word, state["processes"])

@@ -10,6 +10,7 @@ from typing import NoReturn, cast
 
 from tpu_nb._backends.base import (
     Exporting,
+    Located,
     LogsGone,
     Measuring,
     Progress,
@@ -40,6 +41,8 @@ class Trials:
         self.target, self.simulated = backend.target, backend.simulated
         if isinstance(backend, Exporting):
             self.log_scope = backend.log_scope
+        if isinstance(backend, Located):
+            self.zone = backend.zone
 
     def know(self, trial: JobInfo) -> JobInfo:
         self._known[trial.uid] = trial

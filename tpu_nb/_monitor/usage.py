@@ -9,7 +9,7 @@ import statistics
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from tpu_nb._backends.base import Backend, Exporting
+from tpu_nb._backends.base import Backend, Exporting, Located
 from tpu_nb._hardware.prices import Price, dollars_text, list_price
 from tpu_nb._model.records import ENDED, JobInfo, JobStatus, Usage
 from tpu_nb._protocol import facts
@@ -37,6 +37,8 @@ def price_of(backend: Backend, job: JobInfo) -> Price | None:
 
 
 def location_of(backend: Backend) -> str | None:
+    if isinstance(backend, Located):
+        return backend.zone
     return backend.log_scope.location if isinstance(backend, Exporting) else None
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tpu_nb._protocol import workloads
@@ -29,6 +30,7 @@ PAGER_KEY = "tpu_nb_page"  # in the metadata of a display that belongs in the pa
 DOCUMENT_PART, FILES_PART = -1, -2  # in an outcome, beside the hosts' parts of its outputs
 
 HUB_PORT = 8490
+MEGASCALE_PORT = 8080
 OUTCOME_FORMAT = 1
 LEDGER_KEY = "ledger"
 LEDGER_LIMIT = 1_000_000  # compressed bytes; a Secret holds 1 MiB
@@ -81,10 +83,14 @@ class WorkerConfig:
     borrows: bool = False  # the hosts have the notebook's packages, which a real host would lack
     links: dict[str, str] = dataclasses.field(default_factory=dict)  # mounts, by their names in the working folder
     hub_port: int = HUB_PORT
-    # A host that has a machine to itself listens on all its addresses, and clears what libtpu leaves behind.
-    # Otherwise it keeps to loopback, takes its listening socket as standard input, and ends with its parent.
+    # A host that has a machine to itself clears what libtpu leaves behind. Otherwise it keeps to loopback.
     own_machine: bool = True
-    # Where the journal and the outcome are kept. A host with a machine to itself also ends its log with them.
+    # In place of a kubelet. Then host 0 takes its listening socket as standard input, and a host ends with its parent.
+    has_keeper: bool = False
+    kept_packages: str | None = None  # a folder in which installs outlast the job
+    tools: str | None = None  # one that may have a pip, for a Python that has none
+    replaces_jax: bool = False  # the machines' own differ, so all get the pinned one
+    # Where the journal and the outcome are kept. With no keeper, host 0 also ends its log with them.
     outcome_file: str | None = None
     outcome_secret: str | None = None
     outputs_limit: int = LOGGED_OUTPUTS
@@ -112,3 +118,11 @@ class WorkerConfig:
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
+
+
+def has_failed(ending: Mapping[str, object]) -> bool:
+    return ending.get("reason") in ("failed", "time_limit") or (ending.get("reason") == "orphaned" and "end" in ending)
+
+
+def final_status(ending: Mapping[str, object]) -> str:
+    return "failed" if has_failed(ending) else "cancelled" if ending.get("reason") == "cancelled" else "succeeded"

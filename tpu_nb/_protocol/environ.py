@@ -18,4 +18,4 @@ INSTALLS_VARIABLE = "TPU_NB_INSTALLS"  # the file in which a `!` line's pips not
 WITNESS_VARIABLE = "TPU_NB_WITNESS"  # for a command's Pythons: the working folder, and the executor's socket
 SUPERVISOR_VARIABLE = "TPU_NB_SUPERVISOR"  # the process that a preemption sends SIGTERM to
 EXECUTOR_VARIABLE = "TPU_NB_EXECUTOR"  # a mark that all of an executor's processes inherit
-HUB_VARIABLE = "TPU_NB_HUB"  # host 0's address in a RayJob, where it has no name to put in the config
+HUB_VARIABLE = "TPU_NB_HUB"  # host 0's address, where it has no name to put in the config

@@ -71,6 +71,15 @@ def prove(sock: Socket, token: str) -> int:
     return int.from_bytes(answer[PROOF:], "big")
 
 
+def challenge(sock: Socket, token: str) -> None:
+    """The other half, for a server that has a thread for each caller."""
+    sock.sendall(nonce := secrets.token_bytes(NONCE))
+    answer = bytes(read_exactly(sock.recv_into, NONCE + PROOF))
+    if not hmac.compare_digest(answer[NONCE:], proof(token, b"caller", nonce + answer[:NONCE])):
+        raise WireError("the caller does not have this job's secret")
+    sock.sendall(proof(token, b"hub", nonce + answer[:NONCE]) + VERSION.to_bytes(2, "big"))
+
+
 def encode(header: Header, payload: Buffer = b"") -> bytes:
     return encode_head(header, len(payload)) + payload
 

@@ -69,3 +69,9 @@ def greet(stream: Stream, name: str, token: str, hello: messages.Hello) -> Any:
 def cut(stream: Stream) -> None:
     with contextlib.suppress(OSError):
         stream.shutdown(socket.SHUT_RDWR)
+
+
+def dial_loopback(port: int) -> Stream:
+    stream = socket.create_connection(("127.0.0.1", port), timeout=10)
+    stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return stream

@@ -65,7 +65,9 @@ def cluster_table(
     waiting = [job for job in jobs if job.status in (JobStatus.QUEUED, JobStatus.PENDING) and job.name not in holders]
     if waiting:
         notes.append(f"Waiting: {', '.join(f'{job.name} ({job.shape})' for job in waiting[:_MOST_ROWS])}.")
-    if simulated:
+    if simulated and target != "local":
+        notes.append("Simulated on CPUs, since these machines have no TPU chips.")
+    elif simulated:
         notes.append("Simulated on CPUs: any shape that fits in memory can be had, and nothing is billed.")
     elif not slices:
         notes.append(_NONE_YET)
@@ -98,8 +100,8 @@ def _money(it: SliceInfo, spending: Spending) -> tuple[str, str, str]:
 def _state(it: SliceInfo, live: bool, now: datetime) -> Cell:
     if it.state == "left behind":
         return Marked("warn", "left behind by its job; the next job to start reclaims it")
-    if it.state and not it.ready:
-        return Marked("warn", f"{it.state}, for {it.job}")
+    if it.state and not (it.ready and it.job):
+        return Marked("warn", f"{it.state}, for {it.job}" if it.job else it.state)
     if it.job and it.since:
         seconds = max(1, (now - it.since).total_seconds())
         tone = "warn" if live and seconds > _LONG_HELD else "good"

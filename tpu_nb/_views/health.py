@@ -62,7 +62,7 @@ def _table(snapshot: HealthSnapshot, figures: bool) -> Table:
         counts = Counter(_trouble(it) or it.state for it in rest)
         notes.append(f"And {len(rest):,} more: {', '.join(f'{n:,} {state}' for state, n in counts.items())}.")
     if count := snapshot.python_restarts:
-        notes.append(f"Python was restarted {'once' if count == 1 else f'{count} times'} on the same pods.")
+        notes.append(f"Python was restarted {'once' if count == 1 else f'{count} times'} on the same hosts.")
     if snapshot.note:
         notes.append(snapshot.note if figures else _DURATION.sub("a while", snapshot.note))
     small_print = ["Simulated on CPUs."] if snapshot.simulated else []

@@ -45,7 +45,7 @@ async def _serve(folder: Path, ray_role: str = "") -> int:
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, supervisor.terminate)
     on_crash(supervisor.crash)
     spawn(_join(supervisor, config, token, folder, attempt))
-    if not config.own_machine:
+    if config.has_keeper:
         spawn(_end_with_parent(supervisor))
     return await supervisor.exit_code
 
@@ -70,7 +70,7 @@ def _read_task(path: Path) -> bytes:
 
 
 def _listener(config: WorkerConfig) -> socket.socket:
-    if not config.own_machine:
+    if config.has_keeper:
         return socket.socket(fileno=os.dup(0))
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", config.hub_port), family=socket.AF_INET6, dualstack_ipv6=True)

@@ -28,6 +28,20 @@ def kill_marked(variable: str, value: str) -> bool:
     return found
 
 
+def descendants() -> list[int]:
+    """Of this process. It finds none on a system without /proc."""
+    children: dict[int, list[int]] = {}
+    for status in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError, IndexError):
+            children.setdefault(int(status.read_bytes().rpartition(b")")[2].split()[1]), []).append(
+                int(status.parent.name)
+            )
+    found = children.pop(os.getpid(), [])
+    for pid in found:
+        found += children.pop(pid, [])
+    return found
+
+
 def is_frozen(pid: int) -> bool:
     """By SIGSTOP or a debugger."""
     with contextlib.suppress(OSError):

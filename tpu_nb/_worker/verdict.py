@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tpu_nb._protocol import facts, wire
+from tpu_nb._protocol.contract import has_failed
 from tpu_nb._protocol.tracebacks import headline
 from tpu_nb._protocol.wording import hosts_are, hosts_phrase, sentence
 from tpu_nb._worker.frameworks.jax.errors import blames_a_peer
@@ -83,14 +84,6 @@ def judge(evidence: Evidence) -> Verdict:
         kind = Kind.FAILED if has_failed(ending) else Kind.FINE
         return dataclasses.replace(verdict, kind=kind, headline=f"{why} {verdict.headline}".strip(), logged=why)
     return verdict
-
-
-def has_failed(ending: facts.Ending) -> bool:
-    return ending.get("reason") in ("failed", "time_limit") or (ending.get("reason") == "orphaned" and "end" in ending)
-
-
-def final_status(ending: facts.Ending) -> str:
-    return "failed" if has_failed(ending) else "cancelled" if ending.get("reason") == "cancelled" else "succeeded"
 
 
 def hosts_in(places: facts.Positions) -> list[int]:

@@ -8,19 +8,19 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from tpu_nb._backends import buckets
 from tpu_nb._backends.base import LogsGone, Progress, StoredFiles
-from tpu_nb._backends.gke import buckets
 from tpu_nb._backends.gke.checks import check_dynamic_slicing, google_checks, lacks_version
 from tpu_nb._backends.gke.cloud_logging import read_logs
 from tpu_nb._backends.gke.deletion import delete_cluster
 from tpu_nb._backends.gke.endpoints import endpoints
 from tpu_nb._backends.gke.fleet import GkeFleet
-from tpu_nb._backends.gke.google import Google, GoogleError, Json
 from tpu_nb._backends.gke.monitoring import read_metrics
 from tpu_nb._backends.gke.operations import Operations
 from tpu_nb._backends.gke.provisioning import Provisioner, pause, run
 from tpu_nb._backends.gke.quota import shortfall
 from tpu_nb._backends.gke.survey import survey
+from tpu_nb._backends.google import Google, GoogleError, Json
 from tpu_nb._backends.kubernetes import KubernetesBackend
 from tpu_nb._backends.kubernetes.api import check_namespace, group_path
 from tpu_nb._backends.kubernetes.installer import Installer

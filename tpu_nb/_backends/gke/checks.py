@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from tpu_nb._backends.gke.endpoints import open_dns_command
-from tpu_nb._backends.gke.google import Google, Json
+from tpu_nb._backends.google import Google, Json
 from tpu_nb._backends.kubernetes.checks import failed
 from tpu_nb._hardware import Shape
 from tpu_nb._hardware.generations import CUBE_CHIPS

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 
 from tpu_nb._backends.base import LogsGone
-from tpu_nb._backends.gke.google import Google, GoogleError, Json
+from tpu_nb._backends.google import Google, GoogleError, Json
 from tpu_nb._backends.kubernetes.logs import in_sequence
 from tpu_nb._manifests import keys
 from tpu_nb._manifests.controllers import controller_of

@@ -10,9 +10,9 @@ from typing import TypeVar
 
 from tpu_nb._backends.base import Progress
 from tpu_nb._backends.gke import policies
-from tpu_nb._backends.gke.google import BILLING_PAGE, Google, GoogleError, Json
 from tpu_nb._backends.gke.operations import Operations
 from tpu_nb._backends.gke.provisioning import pause, run
+from tpu_nb._backends.google import BILLING_PAGE, Google, GoogleError, Json
 from tpu_nb._manifests import cluster as made
 from tpu_nb._manifests.cluster import NewCluster
 from tpu_nb._manifests.pools import is_ours

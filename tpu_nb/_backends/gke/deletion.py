@@ -7,9 +7,9 @@ import contextlib
 from tpu_nb._backends.base import Progress
 from tpu_nb._backends.gke import policies
 from tpu_nb._backends.gke.fleet import GkeFleet
-from tpu_nb._backends.gke.google import Google, GoogleError
 from tpu_nb._backends.gke.operations import Operations
 from tpu_nb._backends.gke.provisioning import run
+from tpu_nb._backends.google import Google, GoogleError
 from tpu_nb._backends.kubernetes.api import Api
 from tpu_nb._backends.kubernetes.tenants import tenants
 from tpu_nb._manifests.cluster import NewCluster

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kubernetes import client
 
-from tpu_nb._backends.gke.google import Google, Json
+from tpu_nb._backends.google import Google, Json
 from tpu_nb._backends.kubernetes.api import Api
 from tpu_nb._plans import ClusterName
 from tpu_nb.errors import TpuError

@@ -8,8 +8,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from tpu_nb._backends.gke.google import Google, GoogleError, Json
 from tpu_nb._backends.gke.zones import choose_zone
+from tpu_nb._backends.google import Google, GoogleError, Json
 from tpu_nb._backends.kubernetes.api import Api
 from tpu_nb._backends.kubernetes.failures import Forbidden
 from tpu_nb._backends.kubernetes.fleet import Fleet

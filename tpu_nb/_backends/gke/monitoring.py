@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from tpu_nb._backends.gke.google import Google, GoogleError, Json
+from tpu_nb._backends.google import Google, GoogleError, Json
 from tpu_nb._manifests import keys
 from tpu_nb._manifests.log_filter import host_of_pod, pod_pattern
 from tpu_nb._model.records import JobInfo, LogScope, Metric

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Generator, Iterator
 
-from tpu_nb._backends.gke.google import Google, GoogleError, Json
+from tpu_nb._backends.google import Google, GoogleError, Json
 from tpu_nb._backends.kubernetes.waits import QUOTA_ADVICE, STOCK_ADVICE
 from tpu_nb._plans import ClusterName
 from tpu_nb._transport.stream import Unreachable

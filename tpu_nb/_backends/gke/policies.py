@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from tpu_nb._backends.gke.google import Google, GoogleError, Json
+from tpu_nb._backends.google import Google, GoogleError, Json
 
 _TRIES = 5
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 from tpu_nb._backends.base import Progress
 from tpu_nb._backends.busy import slice_busy
 from tpu_nb._backends.gke.fleet import GkeFleet, Pool
-from tpu_nb._backends.gke.google import Google
 from tpu_nb._backends.gke.operations import Operations, has_failed
 from tpu_nb._backends.gke.survey import matches
+from tpu_nb._backends.google import Google
 from tpu_nb._backends.kubernetes.api import Api
 from tpu_nb._backends.kubernetes.cubes import partitions_of, taken_nodes
 from tpu_nb._backends.kubernetes.dynamic import belongs_to

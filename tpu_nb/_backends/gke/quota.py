@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from tpu_nb._backends.gke.google import Google, GoogleError, Json
+from tpu_nb._backends.google import Google, GoogleError, Json
 from tpu_nb._backends.kubernetes.waits import QUOTA_ADVICE
 from tpu_nb._hardware import Shape
 from tpu_nb._model.capacity import Capacity

@@ -8,9 +8,9 @@ from typing import Any
 
 from tpu_nb._backends.gke.checks import check_pool_creation, node_identity
 from tpu_nb._backends.gke.fleet import GkeFleet, Pool
-from tpu_nb._backends.gke.google import Google, GoogleError, Json
 from tpu_nb._backends.gke.operations import has_failed
 from tpu_nb._backends.gke.zones import choose_zone
+from tpu_nb._backends.google import Google, GoogleError, Json
 from tpu_nb._backends.kubernetes.api import Api
 from tpu_nb._backends.kubernetes.failures import Forbidden
 from tpu_nb._backends.kubernetes.fleet import CLASSES

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tpu_nb._backends.gke.google import Google, GoogleError, Json
+from tpu_nb._backends.google import Google, GoogleError, Json
 from tpu_nb._hardware.zones import ZONES, region_of
 from tpu_nb._model.spec import JobSpec, PoolRequest
 from tpu_nb._plans import ClusterName

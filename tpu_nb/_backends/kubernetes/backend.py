@@ -59,9 +59,9 @@ from tpu_nb._model.snapshots import Cube, HostHealth
 from tpu_nb._model.spec import JobSpec, Manifest, PoolRequest, current_user
 from tpu_nb._plans import ClusterName, Existing, Plan, make_plan
 from tpu_nb._protocol import contract, facts, logformat, sweeps, wire
+from tpu_nb._protocol.contract import final_status
 from tpu_nb._protocol.names import resource_name
 from tpu_nb._transport.stream import HostDown, Stream
-from tpu_nb._worker.verdict import final_status
 from tpu_nb.errors import SliceUnavailable, TpuError
 
 

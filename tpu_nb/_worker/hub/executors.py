@@ -149,7 +149,7 @@ class Executors:
     def _start(self) -> None:
         self.are_going, self.has_started = False, True
         with socket.socket() as probe:
-            probe.bind(("" if self._config.own_machine else "127.0.0.1", 0))
+            probe.bind(("" if self._config.own_machine and self._config.hosts > 1 else "127.0.0.1", 0))
             port = probe.getsockname()[1]
         start: messages.Start = {"type": "start", "port": port}
         self._hosts.tell({**start, "trial": self.trial} if self.trial else start)

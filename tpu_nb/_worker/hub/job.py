@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Literal, Protocol, assert_never
 
 from tpu_nb._protocol import cells, facts, logformat, messages, wire
-from tpu_nb._protocol.contract import EXIT_FAILED, LOGGED_OUTPUTS, WorkerConfig
+from tpu_nb._protocol.contract import EXIT_FAILED, LOGGED_OUTPUTS, WorkerConfig, final_status, has_failed
 from tpu_nb._worker import verdict
 from tpu_nb._worker.channel import Channel
 from tpu_nb._worker.folders import some_names
@@ -166,7 +166,7 @@ class Job:
         if found.kind in (verdict.Kind.FAILED, verdict.Kind.HUNG):  # no host has logged these itself
             standing = verdict.standing(ending.get("end", {}), self.executors.processes)
             self.log("\n".join([found.logged, *standing]), failure=True)
-        self.recorder.journal.enter(verdict.final_status(ending), found.headline)
+        self.recorder.journal.enter(final_status(ending), found.headline)
         self.executors.phase, self.executors.failing = "ending", ending["reason"] == "failed"
         self._output.flush(self._running_cell())
         self.driver.state_changed()
@@ -260,14 +260,14 @@ class Job:
     async def _exit(self, ending: facts.Ending, outputs: bytes) -> None:
         config = self.config
         outcome, outputs, extras = self._conclude(ending, outputs)
-        failed = verdict.has_failed(outcome)
+        failed = has_failed(outcome)
         problem = await self.recorder.save(
             outcome, outputs, 0 if config.workload.takes_cells else SAVE_PATIENCE, extras
         )
-        if problem and not config.own_machine and not config.workload.takes_cells:  # which has no other copy
+        if problem and config.has_keeper and not config.workload.takes_cells:  # which has no other copy
             failed = True
             await self.recorder.save_failure(outcome, problem, len(outputs))
-        if config.own_machine:
+        if not config.has_keeper:
             too_large = len(outputs) + len(extras.files) > _MOST_LOGGED
             failed = failed or (too_large and problem is not None)  # rather than succeed and lose the outputs
             for stored in self.recorder.frames(outcome, outputs, extras):
@@ -285,7 +285,7 @@ class Job:
     async def dismiss_hosts(self, failed: bool) -> None:
         config = self.config
         self.hosts.tell({"type": "exit", "code": 0}, only=self.hosts.all[1:])
-        await asyncio.sleep(_STATUS_DELAY if failed and config.own_machine and config.hosts > 1 else 0.01)
+        await asyncio.sleep(_STATUS_DELAY if failed and not config.has_keeper and config.hosts > 1 else 0.01)
         self.hosts.tell({"type": "exit", "code": EXIT_FAILED if failed else 0}, only=[0])
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_nb._protocol import facts, messages, sweeps, wire
-from tpu_nb._protocol.contract import WorkerConfig
+from tpu_nb._protocol.contract import WorkerConfig, final_status
 from tpu_nb._worker import verdict
 from tpu_nb._worker.hub.hosts import Hosts
 from tpu_nb._worker.hub.hub import Hub
@@ -137,7 +137,7 @@ class LaneHub(Hub):
         if outcome["reason"] == "failed" and has_retries and job.executors.has_started and not job.doom:
             summary["status"] = "pending"
         else:
-            summary.update({"status": verdict.final_status(outcome), "finished": time.time()})
+            summary.update({"status": final_status(outcome), "finished": time.time()})
             summary["cause"] = verdict.judge(verdict.Evidence(job.executors.processes, ending=outcome)).headline[:200]
         if self._is_cancelled:
             await self._save_end({"reason": "cancelled"})
@@ -180,7 +180,7 @@ class LaneHub(Hub):
                 spawn(self._recorder.save({"trials": self._summaries}))
 
     async def _save_end(self, ending: facts.Ending) -> None:
-        self._recorder.journal.enter(verdict.final_status(ending), ending.get("note", ""))
+        self._recorder.journal.enter(final_status(ending), ending.get("note", ""))
         await self._recorder.save(wire.with_fields(facts.Outcome(trials=self._summaries), ending), b"", SAVE_PATIENCE)
 
     def _summary_of(self, job: Trial) -> sweeps.Summary:

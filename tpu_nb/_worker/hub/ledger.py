@@ -23,7 +23,7 @@ class Ledger:
         self._file = Path(config.outcome_file) if config.outcome_file else None
         self._secret = config.outcome_secret
         self._task_secrets = config.task_secrets if self._secret else []  # the right to them comes with that to this
-        self._reserve = self._file.with_suffix(".reserve") if self._file and not config.own_machine else None
+        self._reserve = self._file.with_suffix(".reserve") if self._file and config.has_keeper else None
 
     def read(self) -> facts.Outcome:
         """What the attempt before left. It is empty only if there is surely nothing; a failure is an `OSError`."""

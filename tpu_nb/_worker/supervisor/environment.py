@@ -27,6 +27,7 @@ from pathlib import Path
 from tpu_nb._protocol.contract import WorkerConfig
 from tpu_nb._protocol.environ import REPORTS_VARIABLE, SLICES_VARIABLE, STORAGE_VARIABLE, WITNESS_VARIABLE
 from tpu_nb._worker.frameworks.jax import startup as jax_startup
+from tpu_nb._worker.supervisor.layers import Layer, can_be_kept
 from tpu_nb._worker.supervisor.output import Log
 from tpu_nb._worker.units import without_passwords
 
@@ -49,6 +50,7 @@ class Environment:
         self.python = self.venv / "bin" / "python"
         self.start = self.workdir / config.folder
         self._storage = config.storage
+        self._below = [path for path in sys.path if path in (*site.getsitepackages(), site.getusersitepackages())]
 
     def variables(self) -> dict[str, str]:
         defaults = {
@@ -106,15 +108,29 @@ class Environment:
         self._create()
         ours, theirs = self._missing(), self._config.pip
         # Together, so that pip can find versions that suit both. But one hash makes it want a hash for everything.
-        rounds = [ours, theirs] if any("--hash" in line for line in theirs) else [[*ours, *theirs]]
-        for requirements in filter(None, rounds):
-            names = [without_passwords(line).partition(" --")[0] for line in requirements if not line.startswith("-")]
-            note(f"Installing {', '.join(names[:6])}{' and more' if names[6:] else ''}")
-            file = self.folder / "requirements.txt"
-            (self.folder / "constraints.txt").write_text("\n".join(self._config.constraints), encoding="utf-8")
-            locked = ["-c constraints.txt"] if self._config.constraints else []
-            file.write_text("\n".join([*requirements, *locked]), encoding="utf-8")
-            await self._pip_install(file, log)
+        kept = self._config.kept_packages
+        are_apart = any("--hash" in line for line in theirs) or (kept and not can_be_kept(theirs))
+        for requirements in filter(None, [ours, theirs] if are_apart else [[*ours, *theirs]]):
+            if not kept or not can_be_kept(requirements):
+                await self._install(requirements, log, note)
+                continue
+            layer = Layer(Path(kept), [*requirements, *self._config.constraints], self._below)
+            async with layer.turn():
+                if not layer.is_whole:
+                    await self._install(requirements, log, note, "--prefix", layer.clear())
+                    layer.seal(self.python)
+            layer.copy_scripts(self.python)
+            self._below.insert(0, str(layer.packages))
+            self._write_paths()
+
+    async def _install(self, requirements: list[str], log: Log, note: Callable[[str], None], *flags: str) -> None:
+        names = [without_passwords(line).partition(" --")[0] for line in requirements if not line.startswith("-")]
+        note(f"Installing {', '.join(names[:6])}{' and more' if names[6:] else ''}")
+        file = self.folder / "requirements.txt"
+        (self.folder / "constraints.txt").write_text("\n".join(self._config.constraints), encoding="utf-8")
+        locked = ["-c constraints.txt"] if self._config.constraints else []
+        file.write_text("\n".join([*requirements, *locked]), encoding="utf-8")
+        await self._pip_install(log, "-r", str(file), *flags)
 
     def _create(self) -> None:
         venv.EnvBuilder(symlinks=True).create(self.venv)
@@ -124,20 +140,22 @@ class Environment:
                 worker.extractall(packages, [name for name in worker.namelist() if name.startswith("tpu_nb/")])
         else:
             (packages / "tpu_nb").symlink_to(Path(sys.argv[0], "tpu_nb"))
-        below = [path for path in sys.path if path in (*site.getsitepackages(), site.getusersitepackages())]
-        lines = [
-            *(f"import site; site.addsitedir({path!a})" for path in below),
-            "import tpu_nb._worker.installs as installs; installs.watch_pip()",
-            "import tpu_nb._worker.frameworks.jax.joining as joining; joining.install()",
-            f"import os; os.getenv({WITNESS_VARIABLE!r}) and "
-            "__import__('tpu_nb._worker.executor.witness', fromlist=['install']).install()",
-        ]
-        (packages / "tpu_nb.pth").write_text("\n".join(lines) + "\n")
+        self._write_paths()
         # The `pip` of the environment below would install into that one.
         for name in ("pip", "pip3"):
             script = self.venv / "bin" / name
             script.write_text('#!/bin/sh\nexec "$(dirname "$0")/python" -m tpu_nb._worker.run_pip "$@"\n')
             script.chmod(0o755)
+
+    def _write_paths(self) -> None:
+        lines = [
+            *(f"import site; site.addsitedir({path!a})" for path in filter(None, [*self._below, self._config.tools])),
+            "import tpu_nb._worker.installs as installs; installs.watch_pip()",
+            "import tpu_nb._worker.frameworks.jax.joining as joining; joining.install()",
+            f"import os; os.getenv({WITNESS_VARIABLE!r}) and "
+            "__import__('tpu_nb._worker.executor.witness', fromlist=['install']).install()",
+        ]
+        (self._packages / "tpu_nb.pth").write_text("\n".join(lines) + "\n")
 
     def _missing(self) -> list[str]:
         pins = self._config.pins
@@ -147,15 +165,16 @@ class Environment:
         lacking = (name for name in ("ipython", "cloudpickle") if name not in chosen and not _version(name))
         needed = [f"{name}=={pins[name]}" for name in lacking]
         if self._config.init_jax:
-            needed += jax_startup.requirements(_version("jax"), None if "jax" in chosen else pins["jax"])
+            present = None if self._config.replaces_jax and _version("jax") != pins["jax"] else _version("jax")
+            needed += jax_startup.requirements(present, None if "jax" in chosen else pins["jax"])
         if "ray" in pins and not all(map(_version, _RAY_WITH_EXTRAS)):
             needed.append("ray[default,train]" + ("" if "ray" in chosen else f"=={_version('ray') or pins['ray']}"))
         return needed
 
-    async def _pip_install(self, requirements: Path, log: Log) -> None:
+    async def _pip_install(self, log: Log, *arguments: str) -> None:
         process = await asyncio.create_subprocess_exec(
             self.venv / "bin" / "pip",
-            *("install", "--no-compile", "-r", requirements),
+            *("install", "--no-compile", "--no-warn-script-location", *arguments),
             env=self.variables(),
             cwd=self.start,
             stdin=subprocess.DEVNULL,
@@ -173,11 +192,12 @@ class Environment:
             if not line.startswith("Requirement already satisfied"):
                 last.append(f"  {line[:500]}")
         if await process.wait():
+            other_way = "install them there yourself" if self._config.has_keeper else "use an image= that has them"
             advice = (
                 "The package index cannot be reached from the hosts. Give them a route to it, name a mirror with "
-                'env={"PIP_INDEX_URL": ...}, or use an image= that has the packages.'
+                f'env={{"PIP_INDEX_URL": ...}}, or {other_way}.'
                 if unreachable
-                else "Correct pip=, or use an image= that has the packages."
+                else f"Correct pip=, or {other_way}."
             )
             raise InstallError("\n".join(["pip could not install the packages:", *last, advice]))
 

@@ -8,7 +8,7 @@ import os
 from urllib.parse import quote
 
 from tpu_nb._backends.base import StoredFiles
-from tpu_nb._backends.gke.google import Google, GoogleError
+from tpu_nb._backends.google import Google, GoogleError
 from tpu_nb._worker.folders import Entry
 from tpu_nb.errors import SliceUnavailable
 

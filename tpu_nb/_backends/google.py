@@ -36,7 +36,8 @@ _VERSIONS = {
     "logging": "v2",
     "monitoring": "v3",
     "storage": "storage/v1",
-    **dict.fromkeys(("serviceusage", "cloudbilling", "cloudquotas", "iam"), "v1"),
+    "tpu": "v2",
+    **dict.fromkeys(("serviceusage", "cloudbilling", "cloudquotas", "iam", "oslogin"), "v1"),
 }
 # Whatever we create has a name of our choosing, so a repeated POST cannot make a second one.
 _RETRIES = urllib3.Retry(
@@ -52,6 +53,8 @@ ROLES = {
     "compute.networks.create": "roles/compute.networkAdmin",
     "compute.networks.delete": "roles/compute.networkAdmin",
     "compute.": "roles/compute.viewer",
+    "tpu.": "roles/tpu.admin",
+    "oslogin.": "roles/compute.osLogin",
     "logging.": "roles/logging.viewer",
     "monitoring.": "roles/monitoring.viewer",
     "storage.buckets.": "roles/storage.admin",
@@ -152,9 +155,16 @@ class Google:
             return f"serviceAccount:{account}"
         return f"user:{account if '@' in account else 'YOUR_EMAIL'}"
 
-    def grant_command(self, permission: str) -> str:
+    def email(self) -> str:
+        if "@" in (member := self.member):
+            return member.partition(":")[2]
+        if email := self.send("POST", "oauth2", "tokeninfo", data={"access_token": self.token()}).json().get("email"):
+            return str(email)
+        raise TpuError(f"These credentials do not say whose they are. {_sign_in()}")
+
+    def grant_command(self, permission: str, member: str = "") -> str:
         role = next((role for start, role in ROLES.items() if permission.startswith(start)), "ROLE")
-        return f"gcloud projects add-iam-policy-binding {self.project} --member={self.member} --role={role}"
+        return f"gcloud projects add-iam-policy-binding {self.project} --member={member or self.member} --role={role}"
 
     def _refusal(self, service: str, answer: requests.Response) -> TpuError:
         status = answer.status_code
@@ -204,6 +214,10 @@ class Google:
         return GoogleError(message, status, said, is_disabled, is_elsewhere)
 
 
+def url_of(service: str, path: str) -> str:
+    return f"{_root(service)}/{_VERSIONS[service]}/{path}"
+
+
 def _enable_command(service: str, project: str) -> str:
     return f"gcloud services enable {service}.googleapis.com --project={project}"
 
@@ -211,7 +225,7 @@ def _enable_command(service: str, project: str) -> str:
 def _root(service: str) -> str:
     """gcloud's overrides have the version in them for some APIs, and not for others."""
     given = os.environ.get(f"CLOUDSDK_API_ENDPOINT_OVERRIDES_{service.upper()}", "").strip().rstrip("/")
-    return given.removesuffix(f"/{_VERSIONS[service]}") or f"https://{service}.googleapis.com"
+    return given.removesuffix(f"/{_VERSIONS.get(service, '')}") or f"https://{service}.googleapis.com"
 
 
 def _sign_in() -> str:
