@@ -13,7 +13,7 @@ import pytest
 
 import tpu_nb
 from tests.faults.campaign import LOST, Campaign
-from tests.places import eventually, local_place
+from tests.places import eventually, local_place, ssh_place
 from tests.stand_ins.google_cloud import GoogleCloud
 from tests.testbed import cgroups
 from tpu_nb._worker.archive import worker_zip
@@ -76,6 +76,29 @@ def test_local_job_that_has_no_room_to_start_says_so(small_disk):
         file.write(bytes(shutil.disk_usage(home).free - len(worker_zip()) - (80 << 10)))
     with pytest.raises(TpuError, match="could not start: No space left on device"):
         small_disk.slice(init_jax=False).run("pass")
+
+
+def test_ssh(request, yard):
+    def kill(which):
+        return lambda campaign, host: machines[host].as_root("kill", "-KILL", str(campaign.pids(host)[which]))
+
+    def delay(campaign, host):
+        machines[host].set_link("down")
+        time.sleep(campaign.dice.uniform(0, 3))
+        machines[host].set_link("up")
+
+    machines, storage = [yard.machines[0], yard.machines[3]], yard.folder_for_all("runs")
+    faults = {
+        "kill an executor": kill(0),
+        "kill a supervisor": kill(1),
+        "kill a machine by a reboot": lambda campaign, host: machines[host].reboot(),
+        "lose the notebook": Campaign.kill_notebook,
+        "cut SSH": lambda campaign, host: machines[0].cut_ssh(),
+        "delay the network": delay,
+    }
+    with ssh_place(yard, 0, 3) as place:
+        seed = request.config.getoption("--seed")
+        run(request, Campaign(place.target, None, str(storage), storage / "campaign", faults, seed), len(faults))
 
 
 def test_kubernetes(request, kube, tmp_path, monkeypatch):

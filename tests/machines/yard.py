@@ -88,6 +88,7 @@ class Machine:
         )
         for name, device in {"0000:00:03.0": "0x0042", **functions}.items():  # the first is Google's network card
             (self.folder / "pci" / name).mkdir()
+            (self.folder / "pci" / name / "class").write_text("0xff0000\n")  # which Gloo reads
             (self.folder / "pci" / name / "vendor").write_text("0x1ae0\n")
             (self.folder / "pci" / name / "device").write_text(f"{device}\n")
 

@@ -27,6 +27,7 @@ from .rest import parse
 from .server import Fault, Server
 from .services import ServiceUsage, billing_routes, quota_routes
 from .storage import Storage
+from .tpus import Tpus
 
 
 class GoogleCloud:
@@ -84,6 +85,7 @@ class GoogleCloud:
         self.tokens = iam.Tokens(self)
         self.nodes = Nodes(self)
         self.container = Container(self)
+        self.tpus = Tpus(self)
         self._autoscaler = Autoscaler(self)
         self._log_agent = LogAgent(self)
 
@@ -100,6 +102,8 @@ class GoogleCloud:
             "serviceusage": ServiceUsage(self).routes(),
             "cloudbilling": billing_routes(self),
             "cloudquotas": quota_routes(self),
+            "tpu": self.tpus.routes(),
+            "oslogin": self.tpus.login_routes(),
         }
         with contextlib.ExitStack() as stack:
             if self.testbed:
@@ -109,7 +113,8 @@ class GoogleCloud:
             addresses, authorities = self._endpoints.addresses, self._endpoints.authorities
             self.cluster = new_cluster(addresses["ip"], addresses["dns"], authorities["ip"], self._autopilot)
             self._server = stack.enter_context(Server(self, services))
-            url = self._server.url
+            self._services, url = services, self._server.url
+            stack.callback(self.tpus.close)
             paths = {service: service for service in services} | {"compute": "compute/v1", "storage": "storage/v1"}
             self.variables = {
                 **{f"CLOUDSDK_API_ENDPOINT_OVERRIDES_{name.upper()}": f"{url}/{path}/" for name, path in paths.items()},
@@ -145,6 +150,12 @@ class GoogleCloud:
         self._endpoints.act_as(kubeconfig)
 
     # Setting the scene.
+
+    def use_machines(self, yard):
+        """As TPU VMs. They find the APIs on their own loopback, at the same port."""
+        self.tpus.yard, port = yard, self._server.server_port
+        for machine in yard.machines:
+            self._stack.enter_context(machine.network.inside(lambda: Server(self, self._services, port)))
 
     def start_empty(self):
         """As a new project in an organization: no network, and hardly an API."""
@@ -237,6 +248,7 @@ class GoogleCloud:
                 while not stopped.wait(0.25):
                     with self.lock:
                         self.container.operations.advance()
+                        self.tpus.advance()
                         if self.testbed and self.namespace:
                             with contextlib.suppress(OSError, HTTPException, Refused):  # the API server may restart
                                 self._autoscaler.step()

@@ -28,6 +28,7 @@ class Compute:
         )
         networks, group = f"{project}/global/networks", f"{project}/zones/[^/]+/instanceGroupManagers/([^/]+)"
         return [
+            Route("GET", project, "compute.projects.get", self._get_project),
             Route("POST", policies, "compute.resourcePolicies.create", self._insert_policy),
             Route("GET", f"{policies}/([^/]+)", "compute.resourcePolicies.get", self._get_policy),
             Route("DELETE", f"{policies}/([^/]+)", "compute.resourcePolicies.delete", self._delete_policy),
@@ -64,6 +65,10 @@ class Compute:
         if self._google.has_cluster and self._google.cluster.network == name:
             raise ApiError(400, f"The network '{name}' is already being used", reason="resourceInUseByAnotherResource")
         return self._begin("delete", self._google.networks.pop(name))
+
+    def _get_project(self, request):
+        items = [{"key": key, "value": value} for key, value in self._google.tpus.project_metadata.items()]
+        return parse(types().Project, {"name": PROJECT, "commonInstanceMetadata": {"items": items}})
 
     def _get_region(self, request, region):
         limits = self._google.regional_quotas.get(region, {})

@@ -26,6 +26,8 @@ TITLES = {
     "cloudbilling": "Cloud Billing API",
     "cloudquotas": "Cloud Quotas API",
     "serviceusage": "Service Usage API",
+    "tpu": "Cloud TPU API",
+    "oslogin": "Cloud OS Login API",
 }
 
 
@@ -80,7 +82,8 @@ def routes(google):
         for permission in asked:
             if permission.count(".") != 2 or "*" in permission:
                 raise ApiError(400, f"Permission {permission} is not valid for this resource.")
-        return iam_policy_pb2.TestIamPermissionsResponse(permissions=[p for p in asked if p not in google.denied])
+        denied = google.tpus.denied_to(request)
+        return iam_policy_pb2.TestIamPermissionsResponse(permissions=[p for p in asked if p not in denied])
 
     return [Route("POST", "/cloudresourcemanager/v1/projects/[^/]+:testIamPermissions", None, test_permissions)]
 

@@ -29,8 +29,8 @@ class Server(ThreadingHTTPServer):
     request_queue_size = 128
     daemon_threads = False  # so that closing waits for them
 
-    def __init__(self, google, services):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, google, services, port=0):
+        super().__init__(("127.0.0.1", port), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.faults = []
         self.connections = set()
@@ -90,7 +90,7 @@ class Server(ThreadingHTTPServer):
         if service in google.disabled or google.lags(service):
             raise iam.service_disabled(service)
         project = re.search(r"/projects/([^/:]+)", request.path)
-        if route.permission in google.denied or (project and project[1] not in (PROJECT, NUMBER, "-")):
+        if route.permission in google.tpus.denied_to(request) or (project and project[1] not in (PROJECT, NUMBER, "-")):
             raise iam.permission_denied(route.permission or "resourcemanager.projects.get", project and project[1])
         return as_reply(route.answer(request, *map(unquote, arguments)))
 
