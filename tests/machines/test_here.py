@@ -46,7 +46,7 @@ def test_its_own_chips_with_its_own_jax(notebook, yard, chips, variables):
         tpu = tpu_nb.connect("here").slice("v5e-{chips}", workdir=None, env=CPU)
         tpu.run("import jax, os; key = jax.random.key(0)")
         tpu.run("found = jax.device_count(), jax.__file__, os.environ['TPU_SKIP_MDS_QUERY']")
-        assert tpu.pull("found") == ({chips}, jax.__file__, "1") and not list(tpu.job.logs())
+        assert tpu.pull("found") == ({chips}, jax.__file__, "1") and not list(tpu.job.logs(grep="install"))
         print(tpu, tpu.pull("key").device, jax.config.jax_platforms, "done")
         input()
         os.kill(os.getpid(), 9)

@@ -134,9 +134,10 @@ class Machine:
         return [it for it in found if (words := _command(it)) and not words.startswith(("sshd", "/usr/sbin/sshd"))]
 
     def cut_ssh(self):
-        for process in psutil.Process(self._process.pid).children(recursive=True):
-            if _command(process).startswith("sshd: ") and "listener" not in _command(process):
-                with contextlib.suppress(psutil.Error):
+        [first] = psutil.Process(self._process.pid).children()
+        for process in min(first.children(), key=psutil.Process.create_time).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if process.name().startswith("sshd"):
                     process.kill()
 
     def as_root(self, *command, **options):
