@@ -12,6 +12,7 @@ import nbformat
 import papermill
 
 from tests.places import CPU, ROOT
+from tests.pytorch import software
 from tpu_nb._model.spec import current_user
 
 NOTEBOOKS = ROOT / "notebooks"
@@ -48,11 +49,15 @@ def code_cells(path):
     return [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
 
 
+def variables_for(path):
+    return os.environ | (software.variables() if 'framework=\\"torch' in path.read_text() else {})
+
+
 def nbval(path, folder):
     """Runs a copy in `folder`, with the command that the docs give. Returns the finished process."""
     options = ["--nbval", "--nbval-sanitize-with", NOTEBOOKS / "nbval.cfg", "--nbval-current-env", "-p", "nbval.plugin"]
     command = [sys.executable, "-m", "pytest", "-q", *options, copy_into(folder, path)]
-    variables = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # the others take seconds to load
+    variables = variables_for(path) | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # the others take seconds to load
     return subprocess.run(command, cwd=folder, env=variables, stdout=subprocess.PIPE, text=True)
 
 
@@ -61,7 +66,8 @@ def save_outputs(path):
     with tempfile.TemporaryDirectory() as home, tempfile.TemporaryDirectory() as folder:
         options = {"coalesce_streams": True, "store_widget_state": False, "record_timing": False}
         start = str(copy_into(folder, path).parent)
-        nbclient.NotebookClient(notebook, **options).execute(cwd=start, env=os.environ | CPU | {"TPU_NB_HOME": home})
+        variables = variables_for(path) | CPU | {"TPU_NB_HOME": home}
+        nbclient.NotebookClient(notebook, **options).execute(cwd=start, env=variables)
     for cell in notebook.cells:
         if cell.cell_type == "code":  # a status line leaves an empty display
             cell.outputs = [output for output in cell.outputs if output.get("data") != {}]

@@ -17,16 +17,13 @@ import select
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, SupportsFloat, SupportsIndex
+from typing import Any, SupportsFloat, SupportsIndex
 
 from tpu_nb._protocol import environ
 from tpu_nb._protocol.names import resource_name
 from tpu_nb._protocol.wording import a_or_an
-from tpu_nb._worker.frameworks.jax import meshes, preemption
+from tpu_nb._worker.frameworks.base import current
 from tpu_nb.errors import TpuError
-
-if TYPE_CHECKING:
-    from jax.sharding import Mesh
 
 __all__ = ["count", "index", "mesh", "report", "should_stop", "storage", "storage_of"]
 
@@ -34,11 +31,12 @@ index: int
 count: int
 storage: Path
 _NUMBERS = {"index": environ.HOST_VARIABLE, "count": environ.HOSTS_VARIABLE}
-_stop_signal = preemption.StopSignal()
 
 
-def mesh(ici: Mapping[str, int] | None = None, dcn: Mapping[str, int] | None = None) -> Mesh:
-    """A JAX mesh of all devices. Its `dcn` axes come first and cross slices, and its `ici` axes stay inside one.
+def mesh(ici: Mapping[str, int] | None = None, dcn: Mapping[str, int] | None = None) -> Any:
+    """A mesh of all devices. Its `dcn` axes come first and cross slices, and its `ici` axes stay inside one.
+
+    It is a `jax.sharding.Mesh`, PyTorch's `DeviceMesh` or torch_xla's `Mesh`, as the slice's `framework` has it.
 
     In each, one size may be -1, for what the others leave. A name that is in both is one axis that does both.
 
@@ -53,8 +51,7 @@ def mesh(ici: Mapping[str, int] | None = None, dcn: Mapping[str, int] | None = N
         >>> mesh = host.mesh(ici={"fsdp": -1, "tensor": 2}, dcn={"data": -1})
     """
     _check_on_host("mesh")
-    made: Mesh = meshes.make_mesh(ici, dcn, int(os.environ[environ.SLICES_VARIABLE]))
-    return made
+    return current().mesh(ici, dcn, int(os.environ[environ.SLICES_VARIABLE]))
 
 
 def should_stop(step: SupportsIndex) -> bool:
@@ -72,7 +69,7 @@ def should_stop(step: SupportsIndex) -> bool:
         number = operator.index(step)
     except TypeError:
         raise TpuError(f"host.should_stop takes the number of the step, not {a_or_an(type(step).__name__)}.") from None
-    return _stop_signal.reached(number)
+    return current().should_stop(number)
 
 
 def report(**numbers: SupportsFloat | str) -> None:
@@ -89,7 +86,7 @@ def report(**numbers: SupportsFloat | str) -> None:
     values: dict[str, float | str] = {}
     for name, number in numbers.items():
         try:
-            values[name] = number if name == "run" and isinstance(number, str) else float(number)
+            values[name] = number if name == "run" and isinstance(number, str) else current().number(number)
         except (TypeError, ValueError):
             raise TpuError(f"host.report takes single numbers, and {name} is not one. Report its mean, say.") from None
     line = json.dumps([time.time(), values]).encode() + b"\n"

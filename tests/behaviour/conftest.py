@@ -31,7 +31,8 @@ def shared_place(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tpu(shared_place, workdir):
-    tpu = shared_place.slice(workdir=workdir, env={"A_TOKEN": "hush $(HOME)"})
+    pip = ["grain", "tqdm"] if shared_place.yard else []  # which the bare machine lacks
+    tpu = shared_place.slice(workdir=workdir, pip=pip, env={"A_TOKEN": "hush $(HOME)"})
     tpu.run(HOST + SHARDED, setup="basics")
     return tpu
 

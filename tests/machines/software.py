@@ -27,7 +27,7 @@ def old_python():
 
 
 def wheels():
-    pins = (f"{name}=={version_of(name)}" for name in ("jax", "ipython", "cloudpickle", "uv"))
+    pins = (f"{name}=={version_of(name)}" for name in ("jax", "ipython", "cloudpickle", "uv", "grain", "tqdm"))
     return install.download_wheels(list(pins))
 
 

@@ -212,6 +212,7 @@ def test_a_job_of_another_user_or_another_list_holds_the_machine(pair):
     for target in ("ssh://colleague@vm0,colleague@vm1", "ssh://vm2,vm1"):
         with pytest.raises(SliceBusy, match=r"is held by detached job 'theirs' of \S+, on ssh://vm0,vm1"):
             tpu_nb.connect(target).slice(workdir=None).submit("pass")
+        assert "held by detached job 'theirs'" in str(tpu_nb.connect(target))
 
 
 def test_the_hubs_port_answers_only_to_the_secret(pair, yard):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -183,6 +184,21 @@ def test_multislice_runs_jax_and_a_live_job_hears_of_its_preemption(vms, capsys)
     cluster.provision("v4-16", 2, capacity="spot", env=CPU, workdir=None)
     assert "Removed tpu-nb-v4-16-spot-x2, which was preempted. Created" in capsys.readouterr().out
     assert tpu.run("print(1)").stdout == ["1\n"] * 4
+
+
+def test_each_message_says_what_is_still_billed(vms, monkeypatch, capsys):
+    cluster = tpu_nb.connect(TARGET)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Provisioner, "_reach", lambda *_: signal.raise_signal(signal.SIGINT))
+        cluster.provision("v5e-4", capacity="spot", scale_to_zero=False)
+    assert 'To remove it: cluster.slice("v5e-4", capacity="spot").deprovision()' in capsys.readouterr().out
+    cluster.slice("v5e-4", capacity="spot", name="a", **LIGHT).run("pass")
+    assert "tpu-nb-v5e-4-spot is billed until tpu.deprovision()." in capsys.readouterr().err
+    cluster.provision("v5e-4", capacity="on-demand", name="a", **LIGHT).run("pass")
+    assert "stays on the spot capacity" in capsys.readouterr().err
+    cluster.slice("v5e-4", **LIGHT).deprovision()
+    assert "on-demand, with its disks. Still up, and billed: tpu-nb-v5e-4-spot" in capsys.readouterr().out
+    assert [it.job for it in cluster.slices()] == ["a"]
 
 
 def test_a_slice_deletes_itself_only_when_nothing_uses_it(vms, yard):

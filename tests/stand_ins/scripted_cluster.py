@@ -15,10 +15,12 @@ from typing import get_args
 
 from tpu_nb._model.records import JobInfo, JobStatus
 from tpu_nb._protocol import messages, wire
-from tpu_nb._worker.frameworks.jax import private, pull
+from tpu_nb._worker.frameworks import pulling, variables
+from tpu_nb._worker.frameworks.jax import private
+from tpu_nb._worker.frameworks.jax.runtime import JaxArrays
 from tpu_nb._worker.hub.hub import Hub
 from tpu_nb._worker.hub.shortcut import Shortcut
-from tpu_nb._worker.values import unpack
+from tpu_nb._worker.values import TravelError, unpack
 
 
 def check(message, union):
@@ -95,7 +97,12 @@ class ScriptedHost:
                 self._answer(message, {"problem": f"`{missing[0]}` is not defined" if missing else None})
             case "pull":
                 leads = message["each"] or self.number == 0
-                pulled, buffers = pull.answer(message, self.namespace, leads, 1)
+                try:
+                    values = variables.look_up(message["names"], self.namespace, JaxArrays().is_array)
+                    packer = JaxArrays().packer(values, message["each"])
+                    pulled, buffers = pulling.answer(message, values, packer, leads, 1)
+                except TravelError as error:
+                    pulled, buffers = {"problem": str(error)}, []
                 for head, piece in wire.cut_message({**pulled, "id": message["id"], "leads": leads}, buffers):
                     self._say(head.pop("type", "value"), piece, **head)
 

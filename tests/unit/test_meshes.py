@@ -3,7 +3,8 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from tpu_nb._worker.frameworks.jax.meshes import arrange, axis_sizes
+from tpu_nb._worker.frameworks.axes import axis_sizes
+from tpu_nb._worker.frameworks.jax.meshes import arrange
 from tpu_nb.errors import ShapeError
 
 

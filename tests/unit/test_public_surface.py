@@ -59,7 +59,7 @@ SURFACE = {
     SliceInfo: "name; shape; ready; job; owner; since; capacity; nodes; chip_hours; state",
     Phase: "time; name; attempt; cause",
     Metric: "time; name; value; source; unit; host; step; run",
-    LogLine: "time; host; stream; text; error; trial",
+    LogLine: "time; host; stream; text; error; trial; rank",
     Logs: "",
     HealthView: "refresh(); close()",
     TopologyView: "refresh(); close()",
@@ -87,7 +87,7 @@ def test_names_and_signatures(owner):
 def test_options():
     assert " ".join(Options.__annotations__) == (
         "capacity image pip env workdir include storage mounts service_account queue priority network dynamic_slicing "
-        "idle_timeout orphan_timeout stall_after time_limit end_hangs price init_jax patch"
+        "idle_timeout orphan_timeout stall_after time_limit end_hangs price init_jax framework patch"
     )
     assert ProvisionOptions.__annotations__.keys() - Options.__annotations__.keys() == {
         "scale_to_zero",

@@ -145,7 +145,9 @@ class Cluster:
             mounts: Data sets to read, by the name that they get in the working folder: `{"data": "gs://bucket/set"}`.
             image: The container image. It needs `python3`, 3.11 or later. By default, `python:` at the notebook's
                 version.
-            init_jax: Whether the hosts join into one JAX before the first cell. By default, True.
+            framework: What is joined before the first cell: `"jax"`, which is the default; `"torch"`, with a Python
+                for each device; or `"torch_xla"`.
+            init_jax: False joins no framework.
             idle_timeout: Seconds with no cell running, after which the live job ends itself. By default, 30 minutes.
             orphan_timeout: Seconds with no notebook connected, after which it ends even in the middle of a cell. By
                 default 2 hours, or 24 with a `name`.

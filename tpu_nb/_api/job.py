@@ -311,7 +311,7 @@ class Job:
         if outcome.get("reason") != "succeeded":
             raise TpuError(f"The outputs of job {self.name!r} are gone: its hosts were removed, or it has expired.")
         of_hosts = {host: part for host, part in parts.items() if host >= 0}
-        return Answers(of_hosts).values(self._info.hosts)[0] if of_hosts else {}
+        return Answers(of_hosts).values(outcome.get("processes") or range(self._info.hosts))[0] if of_hosts else {}
 
     def _read_outcome(self) -> tuple[facts.Outcome, Parts]:
         return read_outcome(self._backend, self._info)

@@ -16,6 +16,7 @@ from tpu_nb._manifests.network import MORE_NICS, NETWORKS, POD
 from tpu_nb._model.capacity import parse_capacities
 from tpu_nb._model.spec import Manifest, PoolRequest
 from tpu_nb._model.volumes import parse_mounts, parse_volume
+from tpu_nb._protocol.members import FRAMEWORKS
 from tpu_nb._protocol.wording import a_or_an
 from tpu_nb.errors import TpuError
 
@@ -47,6 +48,7 @@ class Options(TypedDict, total=False):
     end_hangs: bool
     price: float | None
     init_jax: bool
+    framework: str
     patch: Callable[[Manifest], Manifest | None] | None
 
 
@@ -116,6 +118,7 @@ def spec_fields(options: Options, named: bool) -> dict[str, Any]:
         "storage": None if storage is None else parse_volume("storage", storage),
         "mounts": parse_mounts(options.get("mounts") or {}),
         "init_jax": _switch(options, "init_jax", True),
+        "framework": _framework(options),
         "idle_timeout": check_seconds("idle_timeout", options.get("idle_timeout", IDLE_TIMEOUT)),
         "orphan_timeout": check_seconds("orphan_timeout", options.get("orphan_timeout", ORPHAN_TIMEOUT[named])),
         "stall_after": check_seconds("stall_after", options.get("stall_after", STALL_AFTER)),
@@ -172,6 +175,19 @@ def check_price(price: object) -> float | None:
 
 def check_timeout(timeout: object) -> float | None:
     return None if timeout is None else check_seconds("timeout", timeout, zero=True)
+
+
+def _framework(options: Mapping[str, Any]) -> str:
+    given = options.get("framework", "jax")
+    name = re.sub(r"[-/ ]", "_", str(given).strip().lower()).replace("pytorch", "torch")
+    if name not in FRAMEWORKS:
+        raise TpuError(
+            f"framework must be one of {', '.join(map(repr, FRAMEWORKS))}, not {given!r}. For any other, such as "
+            'TensorFlow, pass init_jax=False and submit a command: submit(["python", "train.py"])'
+        )
+    if name != "jax" and not _switch(options, "init_jax", True):
+        raise TpuError(f"init_jax=False means that no framework is joined. With framework={name!r}, leave it out.")
+    return name
 
 
 def _queue(options: Mapping[str, Any]) -> str | None:

@@ -130,7 +130,7 @@ class Slice:
                 detached code.
             inputs: Variables to set first, as `push` does. A setup cell is recorded with them.
             outputs: Variables to `pull` afterwards. They are in the result's `outputs`.
-            profile: Saves a JAX trace from every host in `tpu_profiles/`, and shows a summary.
+            profile: Saves a trace from every host in `tpu_profiles/`, and shows a summary.
             hosts: Runs it only on these, so it can have no collective. The `outputs` come from the first of them.
 
         Raises:
@@ -194,11 +194,12 @@ class Slice:
     def pull(self, name: str, *, each: bool = False) -> Any:
         """Fetch a variable. It works while hosts are stuck, and while a cell runs: a loop is paused between two steps.
 
-        JAX arrays come back whole, as NumPy, wherever they are in the value. Anything else comes from JAX process 0.
+        JAX arrays come back whole, as NumPy, wherever they are in the value. So do PyTorch's DTensors, as tensors if
+        the notebook has torch. Anything else comes from JAX process 0, or rank 0.
 
         Args:
             name: The variable, or a part of it: `"state.params"`, `"layers[0].w"`.
-            each: Return a list with every host's value.
+            each: Return a list with every host's value or, with `framework="torch"`, every rank's.
 
         Example:
             >>> params = tpu.pull("params")
@@ -518,9 +519,8 @@ class Slice:
             raise
         call.status.close()
         if "profile" in step.work:
-            show_profile(
-                [it[TRACE_NAME] for it in self._session.pull([TRACE_NAME], each=True)], self._backend.simulated
-            )
+            traces = [it[TRACE_NAME] for it in self._session.pull([TRACE_NAME], each=True)]
+            show_profile(traces, self._hosts, self._backend.simulated)
         leader = step.work["hosts"][0][0] if "hosts" in step.work else None
         return dataclasses.replace(result, outputs=self._session.pull(outputs, False, leader)[0]) if outputs else result
 
@@ -586,6 +586,7 @@ class Slice:
             workdir=self._workdir,
             init_jax=self._fields["init_jax"],
             hosts=self._hosts,
+            framework=self._fields["framework"],
             ray_on=self._shape if workload is workloads.RAY else None,
             for_trials=for_trials,
         )
@@ -596,7 +597,7 @@ class Slice:
             task=task.stored,
             retries=retries,
             has_outputs=bool(program.outputs),
-            preload_jax=is_notebook(program.code) or not isinstance(program.code, os.PathLike),  # a script imports it
+            preloads=is_notebook(program.code) or not isinstance(program.code, os.PathLike),  # a script imports it
         )
         return spec, task
 

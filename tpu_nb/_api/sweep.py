@@ -194,6 +194,8 @@ class Sweep:
             )
             inputs = ", ".join(f"{name}={trial['inputs'][name]}" for name in varied)
             verb = "failed" if info.status is JobStatus.FAILED else "was cancelled"
+            if trial["key"] not in state.trials:
+                verb = "has no record, so it counts as cancelled, however it ended"
             line = f"  {info.name} {verb}{f', with {inputs}' if inputs else ''}"
             cause = next(of_trial(info, state, trial, None)).cause if with_causes else ""
             lines.append(f"{line}. {cause}" if cause else line)

@@ -158,6 +158,13 @@ class Provisioning(Protocol):
 
 
 @runtime_checkable
+class BilledWhileUp(Protocol):
+    """For machines whose bill does not end with their job."""
+
+    def end_of_bill(self, job: JobInfo) -> str: ...
+
+
+@runtime_checkable
 class Installing(Protocol):
     def install(self, controllers: Sequence[str], progress: Progress) -> str:
         """Each is a name, or the path or URL of a manifest. It says what it did."""

@@ -36,7 +36,9 @@ def read(stream: IO[bytes]) -> Any:
 
 def serve() -> None:
     """A call is its number, the method's name and its arguments. An answer is that number, a failure and a value."""
-    agent, sending = Agent(dict(os.environ)), threading.Lock()
+    # With SSH_CLIENT, every `bash -c` would run ~/.bashrc. The agent's socket goes with this connection.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("SSH_", "SSH2_"))}
+    agent, sending = Agent(inherited), threading.Lock()
     questions, answers = open(os.dup(0), "rb"), open(os.dup(1), "wb")  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that no child reads or writes on the stream
     os.dup2(2, 1)

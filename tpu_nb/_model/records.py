@@ -83,7 +83,7 @@ class SliceInfo:
         nodes: How many of its nodes exist now.
         chip_hours: Its chips times the hours since the job got them or, with no job, since the nodes came up.
         state: For a dynamic slice, its controller's word, such as `"ACTIVE"`, or `"left behind"` if its job is over.
-            For a TPU VM that cannot take work, why not, such as `"preempted"`.
+            For machines that cannot take work, why not, such as `"preempted"`.
     """
 
     name: str
@@ -188,6 +188,7 @@ class LogLine:
         stream: `"stdout"` or `"stderr"`.
         error: Whether tpu_nb wrote it, as the first line about a failure.
         trial: In a sweep, the end of the name of the trial that printed it.
+        rank: With `framework="torch"`, the rank that printed it.
     """
 
     time: datetime
@@ -196,9 +197,10 @@ class LogLine:
     text: str
     error: bool = field(default=False, repr=False, compare=False)
     trial: str = field(default="", repr=False, compare=False)
+    rank: int | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
-        return f"[host {self.host}] {self.text}"
+        return f"[{'' if self.rank is None else f'rank {self.rank} on '}host {self.host}] {self.text}"
 
 
 def parse_log_line(raw: str, host: int, fallback_time: datetime) -> LogLine | None:
@@ -211,7 +213,9 @@ def parse_log_line(raw: str, host: int, fallback_time: datetime) -> LogLine | No
 
 def logged_line(record: Mapping[str, Any], host: int) -> LogLine:
     printed, is_error = datetime.fromtimestamp(record["t"], UTC), record.get("error") is True
-    return LogLine(printed, host, record["printed_to"], record["message"], is_error, record.get("trial", ""))
+    return LogLine(
+        printed, host, record["printed_to"], record["message"], is_error, record.get("trial", ""), record.get("rank")
+    )
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,7 @@ class HostHealth:
         node_state: "Ready", "NotReady" or "Cordoned".
         pod_state: Such as "Running" or "Pending".
         process: JAX's index for it.
+        ranks: PyTorch's, if it has several.
         place, source: Where its code is, such as "Cell 3, line 2", and the text of that line.
         straggler: Whether the others are waiting for it.
         cpu: Cores in use.
@@ -60,6 +61,7 @@ class HostHealth:
     pod: str | None = None
     pod_state: str | None = None
     process: int | None = None
+    ranks: range | None = None
     place: str | None = None
     source: str | None = None
     straggler: bool = False

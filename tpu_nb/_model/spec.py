@@ -69,7 +69,7 @@ class JobSpec:
     pip: tuple[str, ...] = field(default=(), repr=False)  # an index URL can hold a password
     constraints: tuple[str, ...] = ()
     folder: str = "."
-    preload_jax: bool = True
+    preloads: bool = True
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     service_account: str | None = None
     capacity: tuple[Capacity, ...] = ()
@@ -82,7 +82,8 @@ class JobSpec:
     dynamic: bool | None = None  # None leaves it to what the cluster has
     storage: Volume | None = None
     mounts: Mapping[str, Volume] = field(default_factory=dict)
-    init_jax: bool = True
+    init_jax: bool = True  # or whichever framework it is
+    framework: str = "jax"
     idle_timeout: float = 1800
     orphan_timeout: float = 7200
     stall_after: float = 120
@@ -104,6 +105,10 @@ class JobSpec:
     def restarts(self) -> int:
         """How often the cluster starts its pods again after a failure. A lane counts its trials' retries itself."""
         return min((3 + self.retries) * len(self.lane.keys), _MOST_LANE_RESTARTS) if self.lane else self.retries
+
+    @property
+    def ranks_per_host(self) -> int:
+        return self.shape.devices // self.shape.hosts if self.framework == "torch" else 1
 
     @property
     def task_holder(self) -> JobSpec:
@@ -130,7 +135,11 @@ class JobSpec:
             hosts_per_slice=self.shape.hosts,
             devices_per_host=self.shape.devices // self.shape.hosts,
             kind=self.workload.name,
-            init_jax=self.init_jax,
+            joins=self.init_jax,
+            framework=self.framework,
+            ranks_per_host=self.ranks_per_host,
+            topology=list(self.shape.topology),
+            devices_per_chip=self.shape.devices // self.shape.chips,
             idle_timeout=self.idle_timeout,
             orphan_timeout=self.orphan_timeout,
             stall_after=self.stall_after,
@@ -140,7 +149,7 @@ class JobSpec:
             pip=list(self.pip),
             constraints=list(self.constraints),
             folder=self.folder,
-            preload_jax=self.preload_jax,
+            preloads=self.preloads,
             pins={name: version_of(name) for name in (*_ALWAYS_PINNED, *self.workload.packages)},
             retries=self.retries,
             is_lane=self.lane is not None,

@@ -10,6 +10,7 @@ from typing import cast
 from tpu_nb._hardware import slices_label
 from tpu_nb._model.records import JobInfo, JobStatus
 from tpu_nb._protocol import facts, messages, wire
+from tpu_nb._protocol.members import hosts_of
 from tpu_nb._protocol.tracebacks import frame_lines
 from tpu_nb._protocol.wording import counted, hosts_phrase, sentence
 from tpu_nb._worker.units import duration_text, listed, size_text
@@ -54,7 +55,7 @@ def cell_failure(
         return cell_error(end, processes, hints, notebook_names=notebook_names)
     if end.get("hung"):
         lines = [*_who_and_where(end, processes), *recovery(end, interrupted=True)]
-        return RemoteError("\n".join(lines), waiting=hosts_in(end["places"]))
+        return RemoteError("\n".join(lines), waiting=hosts_of(hosts_in(end["places"]), processes))
     if "stopped" not in end:
         return None
     after = "\n".join(stopped_lines(end, processes))
@@ -63,7 +64,11 @@ def cell_failure(
         return WaitTimeout(f"{end['label']} ran past its timeout{limit}, and was interrupted.\n{after}")
     waiting = hosts_in(end.get("places", []))
     halted = set(range(len(processes))) - set(waiting)
-    return RemoteError(f"{end['label']} was interrupted (KeyboardInterrupt).\n{after}", halted, waiting)
+    return RemoteError(
+        f"{end['label']} was interrupted (KeyboardInterrupt).\n{after}",
+        hosts_of(halted, processes),
+        hosts_of(waiting, processes),
+    )
 
 
 def replay_failed(error: RemoteError, setup: str | None, skipped: Sequence[str]) -> RemoteError:
@@ -93,13 +98,13 @@ def cell_error(
 ) -> RemoteError:
     lines: list[str] = []
     verdict = judge(Evidence(processes, end))
-    groups, raised = verdict.errors, verdict.culprits
+    groups, raised = verdict.errors, {host for hosts, _ in verdict.errors for host in hosts}
     for hosts, error in groups[:MOST_GROUPS]:
         words = accusation(hosts, error, processes)
         lines += [sentence(words) if lines else words, *frame_lines(error), *_extras(error)]
     if others := [host for hosts, _ in groups[MOST_GROUPS:] for host in hosts]:
         lines.append(f"{sentence(hosts_phrase(others, processes))} raised other errors, which their logs have.")
-    followers = {host for ranges, _ in end["errors"] for host in wire.from_ranges(ranges)} - raised.keys()
+    followers = {host for ranges, _ in end["errors"] for host in wire.from_ranges(ranges)} - raised
     if followers:
         whom = "it" if len(raised) == 1 else "them"
         lines.append(f"{sentence(hosts_phrase(followers, processes))} then failed for want of {whom}.")
@@ -116,7 +121,7 @@ def cell_error(
     lines += standing(end, processes, raised, leave_out=followers)
     if live:
         lines += recovery(end, interrupted="stopped" in end)
-    return RemoteError("\n".join(lines), raised, verdict.waiting)
+    return RemoteError("\n".join(lines), verdict.culprits, verdict.waiting)
 
 
 def _is_ours(value: object) -> bool:
@@ -187,7 +192,7 @@ def still_busy(status: facts.Whereabouts, processes: Sequence[int]) -> RemoteErr
         *standing(status, processes),
         *recovery(status, interrupted=False),
     ]
-    return RemoteError("\n".join(lines), waiting=hosts_in(status["places"]))
+    return RemoteError("\n".join(lines), waiting=hosts_of(hosts_in(status["places"]), processes))
 
 
 def started(job: JobInfo, simulated: bool) -> str:

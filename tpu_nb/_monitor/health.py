@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tpu_nb._model.snapshots import Device, HostHealth
 from tpu_nb._protocol import facts, messages, wire
+from tpu_nb._protocol.members import ranks_per_host
 from tpu_nb._worker.verdict import Evidence, Kind, Verdict, doing, judge, thread_words
 
 _STATES = {Kind.LOST: "lost", Kind.RAISED: "raised", Kind.SILENT: "silent"}
@@ -15,13 +16,20 @@ _STATES = {Kind.LOST: "lost", Kind.RAISED: "raised", Kind.SILENT: "silent"}
 def assess(hosts: Sequence[HostHealth], reply: messages.ViewReply, role: str = "") -> tuple[list[HostHealth], Verdict]:
     """`role` is what a host does while it runs no cell, out of our sight."""
     state, cell = reply["state"], reply.get("cell", {}).copy()
-    joined = _with_vitals(hosts, reply, role)
+    per_host = ranks_per_host(state["processes"])
+    each = [dataclasses.replace(it, host=it.host * per_host + rank) for it in hosts for rank in range(per_host)]
+    joined = _with_vitals(each, reply, role)
     # A dead Python is replaced within seconds. Its host counts as lost until a cell has run in the new one.
     if state["loss"] and not state["used"]:
         cell["lost"] = state["loss"]
     if role:
         cell["finished"] = []
     silent = [it.host for it in joined if it.state == "silent"]
+    if per_host > 1:
+        waiting = {
+            rank for ranges, it in cell.get("places", ()) if it and it["waiting"] for rank in wire.from_ranges(ranges)
+        }
+        joined = [_as_one(joined[at : at + per_host], waiting) for at in range(0, len(joined), per_host)]
     verdict = judge(Evidence(state["processes"], cell, taken_hosts(joined), silent, state["outcome"] or {}))
     if "cell" not in reply and reply["busy"] and verdict.kind is Kind.FINE:
         verdict = Verdict(Kind.UNSURE, "Hosts are busy. An earlier release started them, so they cannot say who waits.")
@@ -74,6 +82,24 @@ def _with_vitals(hosts: Sequence[HostHealth], reply: messages.ViewReply, role: s
         fields = {"process": process, "place": place, "source": source, "devices": tuple(devices), **(usage or {})}
         joined.append(dataclasses.replace(host, state=now, detail=detail, **fields))
     return joined
+
+
+def _as_one(ranks: Sequence[HostHealth], waiting: Collection[int]) -> HostHealth:
+    """A host stands where its most telling rank does. One that waits for others tells least."""
+    chosen = min(ranks, key=lambda it: (it.state not in ("lost", "silent"), it.state == "idle", it.host in waiting))
+    alike = [it.host for it in ranks if (it.state, it.place, it.detail) == (chosen.state, chosen.place, chosen.detail)]
+    who = "" if len(alike) == len(ranks) else f"{'Ranks' if alike[1:] else 'Rank'} {', '.join(map(str, alike))}: "
+    return dataclasses.replace(
+        chosen,
+        host=chosen.host // len(ranks),
+        ranks=range(ranks[0].host, ranks[-1].host + 1),
+        process=None,
+        place=chosen.place and who + chosen.place,
+        detail=who + chosen.detail if chosen.detail and not chosen.place else chosen.detail,
+        cpu=None if chosen.cpu is None else sum(it.cpu or 0 for it in ranks),
+        ram=None if chosen.ram is None else sum(it.ram or 0 for it in ranks),
+        devices=tuple(device for it in ranks for device in it.devices) if all(it.devices for it in ranks) else (),
+    )
 
 
 def _activity(has_answered: bool, position: facts.Position | None) -> str:

@@ -48,6 +48,27 @@ def read_trace(packed: bytes) -> HostProfile | None:
     )
 
 
+def read_torch_trace(packed: bytes) -> HostProfile | None:
+    """The same for PyTorch's profiler. A step lasts from one of the optimizer's to the next."""
+    spans = [it for it in json.loads(gzip.decompress(packed))["traceEvents"] if it.get("ph") == "X" and "dur" in it]
+    own = [it for it in spans if it.get("cat") == "kernel"] or [it for it in spans if it["name"].startswith("aten::")]
+    collectives = [it for it in spans if it["name"].startswith(("gloo:", "tpu_dist:"))]
+    if not (operations := own + collectives):
+        return None
+    by_name: defaultdict[str, list[Any]] = defaultdict(list)
+    for it in operations:
+        by_name[it["name"]].append(it)
+    starts = sorted(it["ts"] for it in spans if it["name"].startswith("Optimizer.step#"))
+    whole = (max(it["ts"] + it["dur"] for it in spans) - min(it["ts"] for it in spans)) / 1e6
+    return HostProfile(
+        seconds=whole,
+        step=statistics.median(b - a for a, b in itertools.pairwise(starts)) / 1e6 if starts[1:] else None,
+        collectives=_covered(operations) - _covered(own),
+        idle=whole - _covered(operations),
+        operations=Counter({name: _covered(alike) for name, alike in by_name.items()}),
+    )
+
+
 def _step_time(spans: list[Any], programs: list[Any], operations: list[Any]) -> float | None:
     """From the user's step annotations or else, from one start to the next, of the program that takes most time."""
     if steps := [it["dur"] for it in spans if "step_num" in it.get("args", ())]:

@@ -18,6 +18,7 @@ from tpu_nb._monitor.outcome import document_in, final_verdict, read_outcome
 from tpu_nb._monitor.route import HubRoute
 from tpu_nb._monitor.usage import price_of, usage
 from tpu_nb._protocol import facts, messages, wire
+from tpu_nb._protocol.members import only_indices
 from tpu_nb._transport.stream import Stream, cut
 from tpu_nb._views.document import displays_in
 from tpu_nb._worker.verdict import Evidence, Verdict, judge
@@ -102,7 +103,8 @@ class Watch:
             raise TpuError(f"{problem}, so there is no `{name}` to show. Run a cell that makes it, and try again.")
         if "problem" in answer:
             raise TpuError(answer["problem"])
-        host_of = {process: host for host, process in enumerate(reply["state"]["processes"])}
+        indices = only_indices(reply["state"]["processes"]) or range(job.hosts if job else 0)  # ranks name their hosts
+        host_of = {process: host for host, process in enumerate(indices)}
         rows = [((host_of[process], index), position, bounds) for process, index, position, bounds in answer["rows"]]
         holders = {host for (host, _), position, bounds in rows if position is not None or bounds is not False}
         return Layout(

@@ -66,20 +66,24 @@ class WorkerConfig:
     hosts_per_slice: int
     devices_per_host: int
     kind: str  # the name of its workload
-    init_jax: bool
+    joins: bool  # the framework, before the first cell
     idle_timeout: float
     orphan_timeout: float
     pip: list[str]  # lines of a requirements file
     pins: dict[str, str]  # the notebook's versions, for what the image lacks
     hub_address: str  # host 0, as the other hosts reach it
     scratch: str  # each host makes a folder of its own in this one
+    framework: str = "jax"
+    ranks_per_host: int = 1  # executors
+    topology: list[int] = dataclasses.field(default_factory=list)  # of one slice, in chips
+    devices_per_chip: int = 1
     storage: str | None = None  # the folder of this job's name
     bucket: str | None = None  # in which that lies
     task_file: str | None = None  # in place of TASK_FILE, for a task that is too large for one Secret
     task_secrets: list[str] = dataclasses.field(default_factory=list)  # then it is a folder with a part from each
     constraints: list[str] = dataclasses.field(default_factory=list)  # the versions that a lock file has
     folder: str = "."  # where cells start, below the top of what is sent
-    preload_jax: bool = True  # otherwise the code imports it, and can set its variables first
+    preloads: bool = True  # the framework; otherwise the code imports it, and can set its variables first
     borrows: bool = False  # the hosts have the notebook's packages, which a real host would lack
     links: dict[str, str] = dataclasses.field(default_factory=dict)  # mounts, by their names in the working folder
     hub_port: int = HUB_PORT
@@ -106,6 +110,10 @@ class WorkerConfig:
     @property
     def hosts(self) -> int:
         return self.num_slices * self.hosts_per_slice
+
+    @property
+    def members(self) -> int:
+        return self.hosts * self.ranks_per_host
 
     @property
     def workload(self) -> workloads.Workload:

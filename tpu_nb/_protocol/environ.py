@@ -10,6 +10,8 @@ LOOPBACK = "127.0.0.1"  # which is that of hosts that share a machine
 # Set by the worker.
 HOST_VARIABLE = "TPU_NB_HOST"
 HOSTS_VARIABLE = "TPU_NB_HOSTS"
+MEMBER_VARIABLE = "TPU_NB_MEMBER"  # the hub's number for this executor: its host or, with PyTorch, its rank
+FRAMEWORK_VARIABLE = "TPU_NB_FRAMEWORK"
 COORDINATOR_VARIABLE = "TPU_NB_COORDINATOR"
 STORAGE_VARIABLE = "TPU_NB_STORAGE"  # for `host.storage`
 SLICES_VARIABLE = "TPU_NB_SLICES"  # for `host.mesh`

@@ -24,6 +24,9 @@ _Array = TypedDict(
 
 class Array(_Array):
     checksums: NotRequired[dict[str, int]]  # by their bounds, of this host's shards of an array that has replicas
+    tensor: NotRequired[Literal["plain", "parameter", "frozen"]]  # it is PyTorch's
+    among: NotRequired[Ranges]  # the ranks of a DTensor's mesh
+    reduce: NotRequired[str]  # such as "sum", over the first axis, which holds the terms of a partial DTensor
 
 
 class RayNode(TypedDict):
@@ -44,7 +47,7 @@ class Work(TypedDict, total=False):
     driver: bool  # only host 0 goes on from here
     ray: RayNode  # become a node of the job's Ray cluster
     hosts: Ranges  # only these go on from here
-    join: bool | Literal["on import"]  # JAX
+    join: bool | Literal["on import"]  # the framework
     restore: bool  # bring back the variables that `keep` saved
     values: Values
     argv: list[str]
@@ -105,7 +108,7 @@ class PythonDied(TypedDict):
 
 class PodLost(TypedDict):
     kind: Literal["pod"]
-    host: int
+    host: int  # never a rank
     how: str
     certain: bool  # otherwise the cluster may know the cause better
 
@@ -187,7 +190,8 @@ class HubState(TypedDict):
     phase: Phase
     note: str  # what a start waits for, or why it failed
     loss: Loss | None  # what ended the generation before
-    processes: list[int]  # each host's JAX process index
+    processes: list[int]  # each host's JAX process index; `members.py` has how PyTorch's ranks appear
+    framework: NotRequired[str]
     python: list[int]
     used: bool  # whether this generation has had a cell
     running: str | None  # the cell whose end has not been announced

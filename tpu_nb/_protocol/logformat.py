@@ -30,6 +30,7 @@ def encode_lines(
     time: float,
     error: bool = False,
     trial: str = "",
+    rank: int | None = None,
 ) -> bytes:
     if not lines:
         return b""
@@ -40,6 +41,7 @@ def encode_lines(
         f'"host":{host},"attempt":{attempt},"t":{time:.6f},"tpu_nb":{FORMAT}'
     )
     fields = f'"trial":"{trial}",{fields}' if trial else fields
+    fields = fields if rank is None else f'"rank":{rank},{fields}'
     # All lines at once, which takes 60% of the time of a loop over them. JSON holds no NUL.
     messages = _one_a_line(lines)[1:-1].encode(errors="replace").replace(b"%", b"%%")
     template = b'{"message":' + messages.replace(b"\n", b'\0%d}\n{"message":') + b"\0%d}\n"
@@ -50,7 +52,7 @@ def decode_line(raw: str | bytes) -> dict[str, Any] | None:
     """The record on this line, or None for a line that the worker did not write, such as Python failing to start.
 
     A record has either `message`, `printed_to`, `host`, `attempt`, `t` and `n`, or `outcome`. The first line about a
-    failure also has `error`, and a line of a sweep has the key of its `trial`.
+    failure also has `error`, and a line of a sweep has the key of its `trial`. One of PyTorch's has its `rank`.
     """
     try:
         record = json.loads(raw)

@@ -38,7 +38,8 @@ class CancelHello(TypedDict):
 class HostHello(TypedDict):
     type: Literal["hello"]
     role: Literal["host"]
-    host: int
+    host: int  # as everywhere between the hub and a supervisor, the number of its executor; see `members.py`
+    address: NotRequired[str]  # its host's own
 
 
 # Bulk data. A message that has `sizes` is followed by that many bytes, in its own payload and in `more` frames.
@@ -351,7 +352,8 @@ class TrialStart(TypedDict):
 
 class Start(TypedDict):
     type: Literal["start"]
-    port: int  # of JAX's coordinator on host 0
+    port: int  # of the framework's coordinator on host 0
+    addresses: NotRequired[list[str]]  # of all hosts, where each has several executors
     trial: NotRequired[TrialStart]
 
 
@@ -420,7 +422,8 @@ class Decided(TypedDict):
 
 class Begin(TypedDict):
     type: Literal["begin"]
-    init_jax: bool
+    joins: bool
+    has_siblings: bool  # other executors share its working folder
     folder: str  # where cells start
     declared: list[str] | None  # on the local cluster, what a real one would have installed
 

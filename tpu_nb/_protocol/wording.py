@@ -4,18 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
+from tpu_nb._protocol.members import hosts_of, ranks_per_host
 from tpu_nb._protocol.wire import to_ranges
 
 _MOST_RANGES = 8
 
 
 def hosts_phrase(hosts: Iterable[int], processes: Sequence[int] = (), conjunction: str = " and ") -> str:
-    """Such as "hosts 0, 1 and 3". JAX's process indices are added where they differ from the host numbers."""
+    """Such as "hosts 0, 1 and 3". JAX's process indices are added where they differ from the host numbers.
+
+    If `processes` are PyTorch's, so are the numbers: "rank 5 on host 1".
+    """
     hosts = sorted(hosts)
+    if ranks_per_host(processes) > 1:
+        return ranks_phrase(hosts, hosts_of(hosts, processes), conjunction)
     phrase = f"{'host' if len(hosts) == 1 else 'hosts'} {_numbers(hosts, conjunction)}"
     if processes and (indices := sorted(processes[host] for host in hosts)) != hosts:
         phrase += f" ({'process' if len(hosts) == 1 else 'processes'} {_numbers(indices, conjunction)})"
     return phrase
+
+
+def ranks_phrase(ranks: Sequence[int], hosts: Iterable[int], conjunction: str = " and ") -> str:
+    on = hosts_phrase(hosts, conjunction=conjunction)
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {_numbers(ranks, conjunction)} on {on}" if ranks else on
 
 
 def hosts_are(hosts: Collection[int], processes: Sequence[int] = (), one: str = "is", many: str = "are") -> str:

@@ -31,7 +31,7 @@ class Result:
     """What a cell printed, and the variables that were asked for.
 
     Attributes:
-        stdout: One text for each host.
+        stdout: One text for each host or, with `framework="torch"`, for each rank.
         stderr: Likewise.
         outputs: The variables that `run` was given as `outputs`, by name.
     """

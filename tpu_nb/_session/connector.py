@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tpu_nb._backends.base import Backend
+from tpu_nb._backends.base import Backend, BilledWhileUp
 from tpu_nb._model.records import JobInfo, JobStatus
 from tpu_nb._model.spec import JobSpec
 from tpu_nb._monitor import explain
@@ -85,6 +85,15 @@ class Connector:
         info = self.backend.find(spec.name) if spec.named else None
         if info and not info.ended:
             check_same(info, spec)
+            if (
+                info.capacity
+                and spec.capacity
+                and info.capacity.partition(":")[0] not in {it.kind for it in spec.capacity}
+            ):
+                notice(
+                    f"Job {info.name!r} stays on the {info.capacity} capacity that it started with. To move it, end it "
+                    f"first: cluster.job({info.name!r}).cancel()"
+                )
             self.apply(states.Acquired(LiveJob(self.backend, info, made_here=False)))
         return info
 
@@ -158,10 +167,11 @@ class Connector:
         self.apply(states.Acquired(job))
         if not spec.named:
             job.end_with_kernel()
+        end = self.backend.end_of_bill(job.info) if isinstance(self.backend, BilledWhileUp) else "tpu.stop() ends it."
         if price := price_of(self.backend, job.info):
-            notice(f"This live job costs {hourly(job.info, price)}, also while it is idle. tpu.stop() ends it.")
+            notice(f"This live job costs {hourly(job.info, price)}, also while it is idle. {end}")
         elif job.info.capacity and not self.backend.simulated:
-            notice(f"This live job is billed as {job.info.capacity}, also while it is idle. tpu.stop() ends it.")
+            notice(f"This live job is billed as {job.info.capacity}, also while it is idle. {end}")
         with contextlib.suppress(TpuError):
             if words := explain.other_live_jobs(job.info, self.backend.jobs()):
                 notice(words)
@@ -182,6 +192,8 @@ class Connector:
         if first and not job.made_here:
             if not hub["used"] and (hub["generation"] or hub["attempt"]):
                 self.untold = str(self._last_loss(job, link))
+            if (theirs := hub.get("framework", "jax")) != self._new_spec().framework:
+                notice(f"This job keeps the framework={theirs!r} that it started with. Name that for submit, too.")
             if (pip := self._new_spec().pip) and hub["pip"] != zlib.crc32("\n".join(pip).encode()):
                 notice("This job keeps the pip= that it started with. `%pip install` in a %%tpu cell adds packages.")
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 
 from tpu_nb._protocol import messages, wire
+from tpu_nb._protocol.members import members_of, only_ranks, ranks_per_host
 from tpu_nb._protocol.wording import hosts_are, hosts_phrase
 from tpu_nb._session.call import Call, notice
 from tpu_nb._session.requests import ask
@@ -20,8 +21,7 @@ from tpu_nb.errors import TpuError
 _MOVE = re.compile(r"(c|cont|continue|n|next|s|step|r|return|unt|until|q|quit|exit)(\s+\d+)?")
 _FOR_ALL = re.compile(r"(b|break|tbreak|cl|clear|disable|enable|condition|ignore|j|jump)(\s+\w.*)?")
 _ASSIGNMENT = re.compile(r"!?\s*[\w.]+(\[.*\])?\s*[-+*/]?=[^=]")
-_SWITCH = re.compile(r"hosts?(?:\s+(\d+))|hosts")
-_HELP = "`host N` switches to another, and `all LINE` asks each."
+_SWITCH = re.compile(r"(?P<kind>host|rank)s?\s+(?P<number>\d+)|hosts|ranks")
 
 
 class NobodyThere(TpuError):
@@ -76,33 +76,40 @@ class Console:
             return any(text is not None for _, text in reply["answers"])
 
         processes, is_first = self._link.state["processes"], post_mortem or self._host is None
+        kind = "rank" if ranks_per_host(processes) > 1 else "host"
+        help = f"`{kind} N` switches to another, and `all LINE` asks each."
         if not send([self._host or 0] if post_mortem else hosts[:], ""):
             if post_mortem:
                 raise TpuError("The failed frames are gone: the hosts keep them only until the next cell.")
             return
         if is_first and hosts[1:]:
-            notice(f"{hosts_are(hosts, processes)} in the debugger. {_HELP}")
+            notice(f"{hosts_are(hosts, processes)} in the debugger. {help}")
         while hosts:
             self._host = host = self._host if self._host in hosts else hosts[0]
-            self._last_line = line = _read(f"ipdb on host {host}> ", False).strip() or self._last_line
+            self._last_line = line = (
+                _read(f"ipdb on {hosts_phrase([host], only_ranks(processes))}> ", False).strip() or self._last_line
+            )
             if _MOVE.fullmatch(line):
                 if not post_mortem:
                     send([], line)
                 return
             if switch := _SWITCH.fullmatch(line):
-                if switch[1] and int(switch[1]) in hosts:
-                    self._host = int(switch[1])
+                named = [int(switch["number"])] if switch["number"] else []
+                if there := [
+                    it for it in hosts if it in (named if switch["kind"] == kind else members_of(named, processes))
+                ]:
+                    self._host = there[0]
                     send([self._host], "")
                 else:
-                    if switch[1]:
-                        notice(f"Host {switch[1]} is not in the debugger.")
-                    notice(f"{hosts_are(hosts, processes)} in the debugger. {_HELP}")
+                    if named:
+                        notice(f"{switch['kind'].capitalize()} {named[0]} is not in the debugger.")
+                    notice(f"{hosts_are(hosts, processes)} in the debugger. {help}")
             elif line.startswith("all ") or _FOR_ALL.fullmatch(line):
                 send(hosts[:], line.removeprefix("all ").strip())
             elif not send([host], line):
                 return
             elif hosts[1:] and not post_mortem and _ASSIGNMENT.match(line):
-                notice(f"That was for host {host} only. `all {line}` is for each.")
+                notice(f"That was for {kind} {host} only. `all {line}` is for each.")
 
     def _ask(self, request: messages.Debug) -> messages.AnswersReply:
         with Call() as call:

@@ -30,6 +30,14 @@ def state_if_attended(route: HubRoute, *, surely: bool = False) -> facts.HubStat
     return None
 
 
+def state_of(route: HubRoute) -> facts.HubState:
+    try:
+        with contextlib.closing(route.greet(_HELLO)[0]) as stream:
+            return _state(stream)
+    except OSError as error:
+        raise TpuError(f"The job could not be reached ({error}). Try again.") from None
+
+
 def pull(route: HubRoute, request: messages.Pull, call: Call, enough: Callable[[Mailbox], bool]) -> Mailbox:
     mailbox, reason = Mailbox(), f"Pulling {', '.join(request['names'])}"
     try:

@@ -21,6 +21,7 @@ from tpu_nb._model.records import JobInfo, JobStatus
 from tpu_nb._model.spec import JobSpec
 from tpu_nb._monitor import explain
 from tpu_nb._protocol import cells, facts, messages
+from tpu_nb._protocol.members import hosts_of
 from tpu_nb._protocol.wording import hosts_phrase
 from tpu_nb._session import looking, states, transfers
 from tpu_nb._session.background import Background
@@ -124,7 +125,7 @@ class Session:
             connection = None if anothers else self._await_replay(call)
             job = connection.state.job if connection else anothers
             assert job
-            hosts = job.info.hosts
+            processes = (connection.link.state if connection else looking.state_of(job.route))["processes"]
             advice = "That is half of the notebook's free memory. Pull a part of it, or have the hosts save it."
             limit = available_memory() // 2
             request: messages.Pull = {"type": "pull", "names": names, "each": each, "limit": limit, "advice": advice}
@@ -133,29 +134,31 @@ class Session:
             patience = functools.cache(lambda: time.monotonic() + _COMPARE_WAIT)  # from when the value is whole
 
             def enough(mailbox: Mailbox) -> bool:
-                if sum(part.complete for part in mailbox.parts.values()) == hosts:
+                if sum(part.complete for part in mailbox.parts.values()) == len(processes):
                     return True
                 answers = Answers(mailbox.parts)
                 return not each and answers.suffice() and (not answers.have_replicas() or time.monotonic() > patience())
 
             if not connection:
-                return Answers(looking.pull(job.route, request, call, enough).parts).values(hosts)
+                return Answers(looking.pull(job.route, request, call, enough).parts).values(processes)
             with self.connector.using(connection) as link:
                 if not all(map(str.isidentifier, names)):
                     _check_release(link, "pull a part of a variable")
                 reason, generation = f"Pulling {', '.join(names)}", connection.state.python.generation
                 mailbox = ask(link, request, call, reason, generation=generation, enough=enough)
-            return Answers(mailbox.parts).values(hosts)
+            return Answers(mailbox.parts).values(processes)
 
     def debug(self, host: int | None) -> None:
         if not (raised := self._raised):
             raise TpuError(
                 "There is nothing to debug: the last cell did not raise. Put breakpoint() in one to stop it."
             )
-        if host is not None and host not in raised:
-            raise TpuError(f"Host {host} did not raise. Choose {hosts_phrase(raised, conjunction=' or ')}.")
         with self._free_link("keep the frames of a failed cell") as (link, _):
-            Console(link).serve_post_mortem(sorted(raised), raised[0] if host is None else host)
+            processes = link.state["processes"]
+            if not (chosen := [it for it in raised if host is None or hosts_of([it], processes) == [host]]):
+                others = hosts_phrase(hosts_of(raised, processes), conjunction=" or ")
+                raise TpuError(f"Host {host} did not raise. Choose {others}.")
+            Console(link).serve_post_mortem(sorted(raised), chosen[0])
 
     def upload(self, source: Path, remote: str) -> None:
         files = transfers.listing(source)

@@ -56,6 +56,7 @@ def make_task(
     workdir: Workdir,
     init_jax: bool,
     hosts: int,
+    framework: str,
     ray_on: Shape | None = None,
     for_trials: bool = False,
 ) -> Task:
@@ -65,6 +66,10 @@ def make_task(
     """
     code, inputs, outputs = program.code, program.inputs, program.outputs
     entries: list[Entry] = []
+    if ray_on and framework != "jax":
+        raise TpuError("Ray starts its own workers, and its trainers join them. Leave framework= out for submit_ray.")
+    if framework == "torch" and isinstance(code, list) and {"torchrun", "torch.distributed.run"} & {*code[:3]}:
+        raise TpuError('tpu_nb starts a command once for each rank, as torchrun would. Submit ["python", "train.py"].')
     if for_trials and not isinstance(code, list):
         entries = [(code_cell("# The trial's inputs", (INPUTS_TAG,)), make_step("The trial's inputs", for_trial=True))]
     if isinstance(code, list):
@@ -72,7 +77,8 @@ def make_task(
             raise TpuError(
                 "A command has no variables, so it takes no inputs or outputs. Pass arguments or env= instead."
             )
-        last = make_step("The command", argv=code, should_join=init_jax and hosts > 1 and not ray_on)
+        is_joined = framework == "torch" or (framework == "jax" and hosts > 1)  # libtpu joins torch_xla's hosts unseen
+        last = make_step("The command", argv=code, should_join=init_jax and is_joined and not ray_on)
         entries.append((code_cell(f"!{shlex.join(code)}"), last))
         init_jax = False  # only one process can have the chips, and that is the command's
     elif is_notebook(code):

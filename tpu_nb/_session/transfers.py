@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_nb._protocol import messages, wire
+from tpu_nb._protocol.members import hosts_of
 from tpu_nb._protocol.wording import hosts_phrase
 from tpu_nb._session.call import POLL, Call, notice
 from tpu_nb._session.landing import AnyPath, Progress, land
@@ -158,5 +159,6 @@ def _answers(link: Link, request: messages.ListFiles | messages.EndTransfer, cal
     reply: messages.AnswersReply = ask(link, request, call, doing).reply
     for hosts, answer in reply["answers"]:
         if problem := answer.get("problem") if answer else "it does not answer":
-            raise TpuError(f"{doing} failed on {hosts_phrase(wire.from_ranges(hosts))}: {problem}.")
+            failed = hosts_of(wire.from_ranges(hosts), link.state["processes"])
+            raise TpuError(f"{doing} failed on {hosts_phrase(failed)}: {problem}.")
     return [answer for _, answer in reply["answers"]]

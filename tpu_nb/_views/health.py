@@ -47,7 +47,7 @@ def _table(snapshot: HealthSnapshot, figures: bool) -> Table:
     columns: dict[str, Callable[[HostHealth], Cell]] = {
         "Host": lambda it: str(it.host),
         "State": _state,
-        "Process": lambda it: MISSING if it.process is None else str(it.process),
+        "Ranks" if any(it.ranks for it in hosts) else "Process": _process,
         "Node": _node,
         "Pod": lambda it: it.pod_state or MISSING,
         # Pods are replaced together, so every host has the job's count.
@@ -149,6 +149,12 @@ def _state(it: HostHealth) -> Cell:
     text = it.state + (", straggler" if it.straggler else "")
     tone = _TROUBLES.get(_trouble(it), "good")
     return Marked("warn" if it.straggler and tone != "bad" else tone, text)
+
+
+def _process(it: HostHealth) -> Cell:
+    if it.ranks:
+        return f"{it.ranks[0]}-{it.ranks[-1]}"
+    return MISSING if it.process is None else str(it.process)
 
 
 def _node(it: HostHealth) -> Cell:

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from html import escape
 
 from tpu_nb._model.records import LogLine
-from tpu_nb._protocol.wording import hosts_phrase
+from tpu_nb._protocol.wording import ranks_phrase
 from tpu_nb._views import theme
 from tpu_nb._views.ansi import ansi_html, plain
 from tpu_nb._views.log_errors import begins_a_traceback, is_our_frame, looks_like_an_error
@@ -27,6 +27,8 @@ _FOLD_SECONDS = 5
 _MOST_TRIES = 8
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
+_Printer = tuple[int, int | None]  # a host and a rank
+
 
 @dataclass(frozen=True, slots=True)
 class Row:
@@ -37,6 +39,10 @@ class Row:
     stream: str
     text: str
     error: bool = False  # tpu_nb marked it
+    ranks: tuple[int, ...] = ()
+
+    def origin(self, conjunction: str = ", ") -> str:
+        return ranks_phrase(self.ranks, self.hosts, conjunction)
 
 
 @dataclass(slots=True)
@@ -45,7 +51,7 @@ class _Group:
     index: int
     time: float
     place: tuple[float, ...]  # ends in infinity, which leaves room to put another just before it
-    hosts: set[int]
+    hosts: set[_Printer]
 
 
 @dataclass(slots=True)
@@ -57,32 +63,32 @@ class _Host:
 
 def fold(lines: Iterable[LogLine]) -> list[Row]:
     """Each host's order is kept. For that, a line may go ahead of a folded row that began a few seconds before it."""
-    clocks: dict[int, float] = {}
+    clocks: dict[_Printer, float] = {}
     timed = []
     for line in lines:
         # A clock that steps back must not reorder its host's lines.
-        clocks[line.host] = max(line.time.timestamp(), clocks.get(line.host, -math.inf))
-        timed.append((clocks[line.host], line))
+        clocks[_printer(line)] = time = max(line.time.timestamp(), clocks.get(_printer(line), -math.inf))
+        timed.append((time, line))
     timed.sort(key=lambda pair: pair[0])
     groups: list[_Group] = []
     alike: defaultdict[tuple[str, str, bool], list[_Group]] = defaultdict(list)
-    hosts: defaultdict[int, _Host] = defaultdict(_Host)
+    hosts: defaultdict[_Printer, _Host] = defaultdict(_Host)
     moves = 0
     for time, line in timed:
         key = (line.stream, line.text, line.error)
-        host, same = hosts[line.host], alike[key]
+        host, same = hosts[_printer(line)], alike[key]
         first = bisect_left(same, time - _FOLD_SECONDS, host.passed.get(key, 0), key=lambda it: it.time)
         first = bisect_left(same, host.floor[0], first, key=lambda it: it.index)
         tries = range(first, min(first + _MOST_TRIES, len(same)))
         found = next((at for at in tries if same[at].place > host.floor), len(same))
         host.passed[key] = found + 1
         if found == len(same):
-            same.append(_Group(line, len(groups), time, (len(groups), math.inf), {line.host}))
+            same.append(_Group(line, len(groups), time, (len(groups), math.inf), {_printer(line)}))
             groups.append(same[-1])
             host.own.append(same[-1])
             continue
         group = same[found]
-        owner = hosts[group.line.host]
+        owner = hosts[_printer(group.line)]
         while owner.own and owner.own[0].place <= group.place:
             owner.floor = owner.own.popleft().place
         for own in host.own:
@@ -91,9 +97,19 @@ def fold(lines: Iterable[LogLine]) -> list[Row]:
                 own.place = (*group.place[:-1], moves, math.inf)
         host.own.clear()
         host.floor = group.place
-        group.hosts.add(line.host)
+        group.hosts.add(_printer(line))
     groups.sort(key=lambda it: it.place)
-    return [Row(it.line.time, tuple(sorted(it.hosts)), it.line.stream, it.line.text, it.line.error) for it in groups]
+    return list(map(_row, groups))
+
+
+def _printer(line: LogLine) -> _Printer:
+    return line.host, line.rank
+
+
+def _row(group: _Group) -> Row:
+    line, hosts = group.line, sorted({host for host, _ in group.hosts})
+    ranks = sorted(rank for _, rank in group.hosts if rank is not None)
+    return Row(line.time, tuple(hosts), line.stream, line.text, line.error, tuple(ranks))
 
 
 def untimed(lines: Iterable[LogLine]) -> list[LogLine]:
@@ -151,7 +167,7 @@ def logs_text(
         row = rows[index]
         pointer = "" if start is None else "> " if index == start else "  "
         text = plain(row.text)
-        origin = hosts_phrase(row.hosts, conjunction=", ") + (", stderr" if row.stream == "stderr" else "")
+        origin = row.origin() + (", stderr" if row.stream == "stderr" else "")
         lines.append(
             f"{pointer}{f'{_clock(row)} ' if figures else ''}[{origin}] {text[:_MOST_CHARACTERS]}{_rest(text)}"
         )
@@ -170,7 +186,7 @@ def logs_html(
 def rows_html(rows: Sequence[Row], shown: Iterable[int], start: int | None) -> str:
     """Tables of different parts of the same rows have the same columns."""
     widths = (
-        max(len(hosts_phrase(hosts, conjunction=", ")) for hosts in {row.hosts for row in rows}),
+        max(len(row.origin()) for row in {(row.hosts, row.ranks): row for row in rows}.values()),
         len("stderr") if any(row.stream == "stderr" for row in rows) else 0,
     )
     body = "".join(_row_html(rows[index], index == start, widths) for index in shown)
@@ -195,7 +211,7 @@ def foot_html(rows: Sequence[Row], *, start: int | None, dropped: int, url: str 
 def _row_html(row: Row, chosen: bool, widths: tuple[int, int]) -> str:
     cell = "text-align:left;vertical-align:top;border:0;padding:0 6px;box-sizing:content-box"
     sign = "▶" if chosen else f'<b style="color:{theme.RED}">✕</b>' if _is_error(row) else ""
-    margin = (_clock(row), hosts_phrase(row.hosts, conjunction=",&nbsp;"), "stderr" if row.stream == "stderr" else "")
+    margin = (_clock(row), row.origin(",&nbsp;"), "stderr" if row.stream == "stderr" else "")
     cells = "".join(
         f'<td style="{cell};min-width:{width}ch;white-space:nowrap;opacity:{theme.MUTED}">{it}</td>'
         for it, width in zip(margin, (0, *widths), strict=True)

@@ -15,7 +15,8 @@ _NOTABLE = 0.1  # of the cell's time
 
 
 class ProfileSummary(Shown):
-    def __init__(self, hosts: Sequence[HostProfile | None], simulated: bool, note: str) -> None:
+    def __init__(self, hosts: Sequence[HostProfile | None], simulated: bool, note: str, kind: str = "host") -> None:
+        self._kind = kind
         self._known = {host: it for host, it in enumerate(hosts) if it}
         self._notes = [*(["Simulated on CPUs, so this says nothing of a TPU's speed."] if simulated else []), note]
 
@@ -33,13 +34,18 @@ class ProfileSummary(Shown):
         steps = [it.step for it in self._known.values() if it.step]
         title = f"A step takes {_time(statistics.median(steps))}." if steps else "The trace shows no repeated step."
         if order[1:] and statistics.median(waits[host] for host in order[1:]) - waits[order[0]] > _NOTABLE:
-            title += f" Host {order[0]} is the slowest: the others wait for it in collectives."
+            title += f" {self._kind.capitalize()} {order[0]} is the slowest: the others wait for it in collectives."
         elif order[1:]:
-            title += " No host holds the others up."
+            title += f" No {self._kind} holds the others up."
         totals: Counter[str] = sum((Counter(it.operations) for it in self._known.values()), Counter())
         whole = sum(it.seconds for it in self._known.values())
         top = ", ".join(f"{cut(name, 50)} {time / whole:.0%}" for name, time in totals.most_common(_MOST_OPERATIONS))
-        return Table(title, ("Host", "Step", "In collectives", "Idle"), rows, [f"Top operations: {top}.", *self._notes])
+        return Table(
+            title,
+            (self._kind.capitalize(), "Step", "In collectives", "Idle"),
+            rows,
+            [f"Top operations: {top}.", *self._notes],
+        )
 
 
 def _time(seconds: float | None) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tpu_nb._protocol import contract, environ, wire
 from tpu_nb._protocol.contract import WorkerConfig
+from tpu_nb._worker.supervisor.host import Host
 from tpu_nb._worker.supervisor.output import Log
 from tpu_nb._worker.supervisor.supervisor import Supervisor
 from tpu_nb._worker.tasks import on_crash, spawn
@@ -41,17 +42,18 @@ async def _serve(folder: Path, ray_role: str = "") -> int:
         return await HostPod(config, token, host).serve()
     attempt = int(os.environ.get(environ.ATTEMPT_VARIABLE) or 0)
 
-    supervisor = Supervisor(config, host, Log(host, attempt))
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, supervisor.terminate)
-    on_crash(supervisor.crash)
-    spawn(_join(supervisor, config, token, folder, attempt))
+    this = Host(config, host, Log(host, attempt))
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, this.terminate)
+    on_crash(this.crash)
+    for supervisor in this.supervisors:
+        spawn(_join(supervisor, config, token, folder, attempt))
     if config.has_keeper:
-        spawn(_end_with_parent(supervisor))
-    return await supervisor.exit_code
+        spawn(_end_with_parent(this))
+    return await this.exit_code()
 
 
 async def _join(supervisor: Supervisor, config: WorkerConfig, token: str, folder: Path, attempt: int) -> None:
-    if supervisor.host == 0:
+    if supervisor.member == 0:
         from tpu_nb._worker.hub.hub import Hub  # which the other hosts need not compile
         from tpu_nb._worker.hub.lane import LaneHub
 
@@ -59,7 +61,7 @@ async def _join(supervisor: Supervisor, config: WorkerConfig, token: str, folder
         task = None if config.workload.takes_cells else _read_task(task_file)
         hub = LaneHub(config, attempt, task, folder) if task and config.is_lane else Hub(config, attempt, task)
         await supervisor.serve(await hub.listen(_listener(config), token), "127.0.0.1")
-    elif sock := await asyncio.to_thread(_dial, config, token):
+    elif sock := await asyncio.to_thread(_dial, config, token, supervisor.member < config.ranks_per_host):
         await supervisor.serve(sock, sock.getpeername()[0])
     else:
         supervisor.leave(0)
@@ -77,8 +79,9 @@ def _listener(config: WorkerConfig) -> socket.socket:
     return socket.create_server(("", config.hub_port))
 
 
-def _dial(config: WorkerConfig, token: str) -> socket.socket | None:
-    started, address = time.monotonic(), config.hub_address or os.environ[environ.HUB_VARIABLE]
+def _dial(config: WorkerConfig, token: str, is_on_host_0: bool) -> socket.socket | None:
+    started = time.monotonic()
+    address = environ.LOOPBACK if is_on_host_0 else config.hub_address or os.environ[environ.HUB_VARIABLE]
     while config.workload.queues or time.monotonic() - started < max(config.idle_timeout, _LEAST_PATIENCE):
         try:
             sock = socket.create_connection((address, config.hub_port), timeout=20)
@@ -91,8 +94,8 @@ def _dial(config: WorkerConfig, token: str) -> socket.socket | None:
     return None
 
 
-async def _end_with_parent(supervisor: Supervisor) -> None:
+async def _end_with_parent(host: Host) -> None:
     parent = os.getppid()
     while os.getppid() == parent:
         await asyncio.sleep(wire.HEARTBEAT)
-    supervisor.leave(contract.EXIT_RESTART)
+    host.leave(contract.EXIT_RESTART)

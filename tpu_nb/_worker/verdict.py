@@ -13,9 +13,10 @@ from dataclasses import dataclass, field
 
 from tpu_nb._protocol import facts, wire
 from tpu_nb._protocol.contract import has_failed
+from tpu_nb._protocol.members import hosts_of, members_of, only_indices, only_ranks, ranks_per_host
 from tpu_nb._protocol.tracebacks import headline
 from tpu_nb._protocol.wording import hosts_are, hosts_phrase, sentence
-from tpu_nb._worker.frameworks.jax.errors import blames_a_peer
+from tpu_nb._worker.frameworks.signs import blames_a_peer
 from tpu_nb._worker.units import duration_text
 
 MOST_GROUPS = 4
@@ -40,10 +41,10 @@ class Evidence:
     """What the hosts and the cluster have reported.
 
     Attributes:
-        processes: Each host's JAX process index, if known.
+        processes: Each host's JAX process index, if known. If they are PyTorch's ranks, `cell` counts ranks.
         cell: The running cell or the last, as the hub has it.
         taken: The hosts that the cluster has lost, each with how.
-        silent: Those that should answer, and do not.
+        silent: Those that should answer, and do not, counted as in `cell`.
         ending: How the job ended, if it has.
     """
 
@@ -62,7 +63,7 @@ class Verdict:
         culprits: The hosts that caused it, each with what it did.
         waiting: The hosts that are held up by them.
         logged: The line with which a culprit's log, or else host 0's, tells of it.
-        errors: Those that are no mere consequence, the first first.
+        errors: Those that are no mere consequence, the first first. Only these count PyTorch's ranks.
         tail: The last output of the first Python that died.
     """
 
@@ -80,6 +81,11 @@ def judge(evidence: Evidence) -> Verdict:
     if "end" in ending:
         evidence = dataclasses.replace(evidence, cell=ending["end"])
     verdict = _lost(evidence) or _raised(evidence) or _silent(evidence) or _who_waits(evidence)
+    if (per_host := ranks_per_host(evidence.processes)) > 1:
+        culprits = {rank // per_host: what for rank, what in reversed(list(verdict.culprits.items()))}
+        verdict = dataclasses.replace(
+            verdict, culprits=culprits, waiting=tuple(hosts_of(verdict.waiting, evidence.processes))
+        )
     if why := _why_it_ended(ending):
         kind = Kind.FAILED if has_failed(ending) else Kind.FINE
         return dataclasses.replace(verdict, kind=kind, headline=f"{why} {verdict.headline}".strip(), logged=why)
@@ -137,7 +143,8 @@ def doing(position: facts.Position, raised: Collection[int] = ()) -> str:
 
 def lost_lines(causes: Mapping[int, str], processes: Sequence[int] = ()) -> list[str]:
     return [
-        f"{hosts_are(hosts, processes, 'was', 'were')} lost: {how.rstrip('.')}." for how, hosts in _by_cause(causes)
+        f"{hosts_are(hosts, only_indices(processes), 'was', 'were')} lost: {how.rstrip('.')}."
+        for how, hosts in _by_cause(causes)
     ]
 
 
@@ -159,7 +166,8 @@ def _lost(evidence: Evidence) -> Verdict | None:
     # A job whose code has failed ends host 0 with an error, which the cluster takes for a crash.
     if not causes or "reason" in evidence.ending:
         return None
-    return Verdict(Kind.LOST, " ".join(lost_lines(causes, processes)), causes, errors=errors)
+    culprits = {members_of([host], processes)[0]: how for host, how in causes.items()}
+    return Verdict(Kind.LOST, " ".join(lost_lines(causes, processes)), culprits, errors=errors)
 
 
 def _raised(evidence: Evidence) -> Verdict | None:
@@ -222,7 +230,8 @@ def _who_waits(evidence: Evidence) -> Verdict:
             if kind is Kind.HUNG and only and set(awaited) - set(only):
                 words += f", but --hosts (hosts=) ran this cell only on {hosts_phrase(only, processes)}"
             elif kind is Kind.HUNG:
-                words += f" that {hosts_phrase(awaited)} {'has' if len(awaited) == 1 else 'have'} left"
+                verb = "has" if len(awaited) == 1 else "have"
+                words += f" that {hosts_phrase(awaited, only_ranks(processes))} {verb} left"
             what = "it has left a collective open" if kind is Kind.HUNG else ""
             return Verdict(kind, f"{words}.", dict.fromkeys(awaited, what), tuple(held), f"{words}.")
     words = f"{hosts_are(waiters, processes)} waiting for device work"

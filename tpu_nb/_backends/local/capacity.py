@@ -11,7 +11,7 @@ _HOST_WITHOUT_JAX = 64 << 20
 
 
 def memory_needed(spec: JobSpec) -> int:
-    host = (HOST_WITH_JAX if spec.init_jax else _HOST_WITHOUT_JAX) + spec.workload.extra_memory
+    host = (HOST_WITH_JAX if spec.init_jax else _HOST_WITHOUT_JAX) * spec.ranks_per_host + spec.workload.extra_memory
     return spec.shape.hosts * spec.num_slices * host
 
 

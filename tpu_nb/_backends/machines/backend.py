@@ -118,7 +118,9 @@ class MachinesBackend(folders.FolderBackend):
         shape, count = (job.shape, job.num_slices) if job else self.layout().whole()
         names = [self.first.name] if count == 1 else [f"slice {index}" for index in range(count)]
         nodes = shape.hosts if is_whole else len(self._facts) // count
-        return [held_by(SliceInfo(name, shape, is_whole, capacity=self._capacity, nodes=nodes), job) for name in names]
+        state = self._held_from_elsewhere() if is_whole and not job else None
+        free = (SliceInfo(name, shape, is_whole, capacity=self._capacity, nodes=nodes, state=state) for name in names)
+        return [held_by(it, job) for it in free]
 
     def holder(self) -> JobInfo | None:
         return next((job for job in self.jobs() if job.status in (JobStatus.PENDING, JobStatus.RUNNING)), None)
@@ -213,6 +215,15 @@ class MachinesBackend(folders.FolderBackend):
             )
             for host, python in enumerate(choice.pythons)
         ]
+
+    def _held_from_elsewhere(self) -> str | None:
+        """By a job whose host 0 is another machine, or by a program that is no job."""
+        for machine, (job, obstacle) in zip(
+            self._given, on_all(self._given, lambda it: it.agent.holder()), strict=True
+        ):
+            if job or obstacle:
+                return f"held by {job.partition(' ')[2]}" if job else f"on {machine.name}, {obstacle}"
+        return None
 
     def _refuse_if_held(self, spec: JobSpec, machines: Sequence[Machine]) -> None:
         """By anything but the jobs in host 0's records, for which there is a queue."""

@@ -21,7 +21,7 @@ from tpu_nb._keeper.survey import Facts
 from tpu_nb._model.records import JobInfo
 from tpu_nb._model.spec import JobSpec
 from tpu_nb._transport.stream import Stream, dial_loopback
-from tpu_nb._worker.frameworks.jax.startup import keep_off_the_chips
+from tpu_nb._worker.frameworks.chips import keep_off_the_chips
 from tpu_nb._worker.units import canonical
 from tpu_nb.errors import SliceBusy, SliceUnavailable
 

@@ -22,6 +22,8 @@ def over_ssh(text: str) -> MachinesBackend:
     names = [re.sub(r"(?i)^ssh://", "", name).rstrip("/") for name in re.split(r"[,\s]+", text) if name.strip("/")]
     if not 0 < len(names) <= MOST_MACHINES:
         raise TpuError(f"ssh:// takes 1 to {MOST_MACHINES} machines, and has {len(names):,}. Write {_FORM}.")
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise TpuError(f"ssh:// names {twice[:100]} twice. List each machine once.")
     backend = MachinesBackend(f"ssh://{','.join(names)}", list(map(_machine, names)))
     if failure := backend.survey():
         if not backend.knows_host_0():

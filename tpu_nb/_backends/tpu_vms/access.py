@@ -57,6 +57,8 @@ class Access:
     def logins(self, known: Json, worker: int) -> list[Login]:
         name = short_name(known)
         node, user, attributes = self._look_up(known)
+        if worker >= len(endpoints_of(node)):
+            raise Unreachable(f"Google lists no address for worker {worker} of {name}.\nTry again in a minute.")
         endpoint, own = endpoints_of(node)[worker], attributes[worker]
         options = {
             "IdentityFile": _quoted(self._key()),

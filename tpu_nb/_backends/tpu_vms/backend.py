@@ -17,11 +17,10 @@ from tpu_nb._backends.machines.options import refuse_options
 from tpu_nb._backends.tpu_vms import permissions
 from tpu_nb._backends.tpu_vms.access import Access, SliceGone
 from tpu_nb._backends.tpu_vms.api import TpuApi
-from tpu_nb._backends.tpu_vms.groups import Group, as_offered, short_name
+from tpu_nb._backends.tpu_vms.groups import Group, arguments_for, as_offered, short_name
 from tpu_nb._backends.tpu_vms.provisioning import Provisioner
 from tpu_nb._backends.tpu_vms.vms import Vms
 from tpu_nb._hardware import Shape, slices_label
-from tpu_nb._keeper import idle
 from tpu_nb._model.records import Check, JobInfo, JobStatus, LogLine, SliceInfo
 from tpu_nb._model.snapshots import Cube, HostHealth
 from tpu_nb._model.spec import JobSpec, PoolRequest, current_user
@@ -113,17 +112,31 @@ class TpuVmBackend:
     def deprovision(
         self, request: PoolRequest, own: JobInfo | None, stop: Callable[[], None], progress: Progress
     ) -> str:
-        groups = [it for it in self._api.groups() if it.suits(request.shape, request.num_slices, request.capacity)]
+        there = self._api.groups()
+        groups = [it for it in there if it.suits(request.shape, request.num_slices, request.capacity)]
         ours = [group for group in groups if group.is_ours]
-        for group in (it for it in ours if it.state == "ready"):
-            self._refuse_if_in_use(group, own)
+        in_use = {it.name: error for it in ours if it.state == "ready" and (error := self._in_use(it, own))}
+        unused = [group for group in ours if group.name not in in_use]
+        if in_use and not unused:
+            raise SliceBusy("\n".join(map(str, in_use.values())))
         stop()
-        self._provisioner().remove(ours, progress)
-        words = (
-            f"Removed {listed(it.name for it in ours)}, with its disks." if ours else "tpu_nb has made no such slice."
-        )
-        others = listed(group.name for group in groups if not group.is_ours)
-        return words + (f" Left alone, since tpu_nb did not make them: {others}." if others else "")
+        self._provisioner().remove(unused, progress)
+        disks = "their disks" if unused[1:] else "its disks"
+        said = [
+            f"Removed {listed(it.name for it in unused)}, with {disks}." if ours else "tpu_nb has made no such slice."
+        ]
+        if others := listed(group.name for group in groups if not group.is_ours):
+            said.append(f"Left alone, since tpu_nb did not make them: {others}.")
+        if rest := listed(str(it) for it in there if it.is_ours and it not in unused and it.state == "ready"):
+            said.append(f"Still up, and billed: {rest}.")
+        return " ".join(said)
+
+    def end_of_bill(self, job: JobInfo) -> str:
+        group = self._homes[job.uid].group
+        if not group.is_ours:
+            return f"{group.name} is billed until you delete it, with or without a job."
+        by_itself = ", or until it has sat idle and deletes itself" if group.deletes_itself else ""
+        return f"{group.name} is billed until tpu.deprovision(){by_itself}."
 
     # Their jobs.
 
@@ -146,11 +159,12 @@ class TpuVmBackend:
                 refusals.append(error)
         if refusals:
             raise SliceBusy("\n".join(map(str, refusals)))
-        wanted, count = slices_label(spec.shape, spec.num_slices), f", {spec.num_slices}" * (spec.num_slices > 1)
+        wanted = slices_label(spec.shape, spec.num_slices)
+        arguments = arguments_for(spec.shape, spec.num_slices, spec.capacity)
         paid = f" as {' or '.join(map(str, spec.capacity))}" if spec.capacity else ""
         raise SliceUnavailable(
             f"{self.target} has no {wanted}{paid} that is ready. It has {listed(map(str, groups)) or 'no TPU VMs'}. "
-            f'To make one, or to replace one that is gone: cluster.provision("{spec.shape}"{count})'
+            f"To make one, or to replace one that is gone: cluster.provision({arguments})"
         )
 
     def find(self, name: str, uid: str | None = None) -> JobInfo | None:
@@ -230,28 +244,28 @@ class TpuVmBackend:
             spec = dataclasses.replace(spec, lane=dataclasses.replace(spec.lane, first=None))
         job = vms.start(spec)
         self._homes[job.uid] = vms
-        if spec.task and idle.ATTRIBUTE in group.template.get("metadata", {}):
+        if spec.task and group.deletes_itself:
             self._tell(
                 f"{group.name} deletes itself when idle, with this job's log and result. "
                 "Fetch them before, or write to storage."
             )
         return vms.find(job.name, job.uid) or job
 
-    def _refuse_if_in_use(self, group: Group, own: JobInfo | None) -> None:
+    def _in_use(self, group: Group, own: JobInfo | None) -> SliceBusy | None:
         vms = self._vms_of(group)
         try:
             vms.enter(everywhere=False)
             jobs, (_, obstacle) = vms.jobs(), vms.first.agent.holder()
         except SliceGone:
-            return
+            return None
         except TpuError as error:
             command = delete_command(self._api.project, self.zone, group.name)
             raise TpuError(f"{error}\nNothing was removed, since jobs may run there. If none does: {command}") from None
         others = [job for job in jobs if not job.ended and not (own and job.uid == own.uid)]
-        if others or obstacle:
-            raise slice_busy(
-                "Nothing was removed, because it is in use.", others, [f"On {group.name}, {obstacle}."] * bool(obstacle)
-            )
+        if not (others or obstacle):
+            return None
+        head = f"Nothing was removed, because {group.name} is in use."
+        return slice_busy(head, others, [f"On {group.name}, {obstacle}."] * bool(obstacle))
 
     def _all(self, read: Callable[[Vms], list[JobInfo]]) -> list[JobInfo]:
         """Oldest first."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tpu_nb._hardware import Shape, slices_label
+from tpu_nb._keeper import idle
 from tpu_nb._manifests.keys import US
 from tpu_nb._model.capacity import Capacity
 from tpu_nb._plans.tpu_vms import OFFERED
@@ -40,6 +42,14 @@ class Group:
     @property
     def is_ours(self) -> bool:
         return bool(self.template.get("labels", {}).get("managed-by") == US)
+
+    @property
+    def deletes_itself(self) -> bool:
+        return idle.ATTRIBUTE in self.template.get("metadata", {})
+
+    @property
+    def arguments(self) -> str:
+        return arguments_for(self.shape, self.num_slices, [self.capacity])
 
     @property
     def state(self) -> str:
@@ -114,6 +124,12 @@ def groups_of(nodes: Sequence[Json], requests: Sequence[Json]) -> list[Group]:
         if (shape := _shape_of(template))
     ]
     return sorted(groups, key=lambda group: (not group.is_ours, group.name))
+
+
+def arguments_for(shape: Shape, num_slices: int, capacities: Sequence[Capacity]) -> str:
+    """As one would write them for `cluster.slice`."""
+    paid = json.dumps(str(capacities[0]) if len(capacities) == 1 else list(map(str, capacities)))
+    return ", ".join([f'"{shape}"', *[str(num_slices)] * (num_slices > 1), *[f"capacity={paid}"] * bool(capacities)])
 
 
 def short_name(resource: Json) -> str:

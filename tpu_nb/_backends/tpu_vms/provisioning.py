@@ -45,14 +45,17 @@ class Provisioner:
 
     def provision(self, request: PoolRequest, progress: Progress) -> str:
         orders, said = self._orders(request), list[str]()
+        progress("Asking Google which slices there are")
         while True:
             for dead in _dead(self._api.groups()):
                 self._remove(dead, progress)
                 said.append(f"Removed {dead.name}, which was {dead.state}.")
             found = _usable(self._api.groups(), request)
-            group = self._await(found.name, progress) if found else self._create(orders, progress)
-            with contextlib.suppress(SliceGone):  # Google learns of a preemption after the VMs do
-                said.append(f"{group.name} was there." if found else f"Created {group.name}.")
+            with self._cost_told_if_interrupted(found):
+                group = self._await(found.name, progress) if found else self._create(orders, progress)
+            # Google learns of a preemption after the VMs do.
+            with contextlib.suppress(SliceGone), self._cost_told_if_interrupted(group):
+                said.append(f"{group.name} was there, as {group.capacity}." if found else f"Created {group.name}.")
                 said += self._settle(group, request) if found else []
                 vms = self._reach(group, progress)
                 said += [permissions.warning(self._api, vms)] if group.is_ours and request.scale_to_zero else []
@@ -152,13 +155,17 @@ class Provisioner:
                 if self._api.delete(group):
                     print(f"Withdrew the request {name}.", flush=True)
                 else:
-                    is_kept = idle.ATTRIBUTE not in group.template.get("metadata", {})
-                    then = "it stays, and is billed" if is_kept else "it is billed until it deletes itself"
-                    print(
-                        f"Google cannot withdraw {name} while it is {group.state}. Once it is up, {then}. "
-                        f"provision goes on with it. To remove it: {self._delete_command(group)}",
-                        flush=True,
-                    )
+                    print(f"Google cannot withdraw {name} while it is {group.state}. {_cost_of(group)}", flush=True)
+            raise
+
+    @contextlib.contextmanager
+    def _cost_told_if_interrupted(self, group: Group | None) -> Iterator[None]:
+        """Chips that may have taken hours to get are not given back for that."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            if group and group.is_ours:
+                print(f"{group.name} is left as it is, {group.state}. {_cost_of(group)}", flush=True)
             raise
 
     def _remove(self, group: Group, progress: Progress) -> None:
@@ -176,6 +183,14 @@ class Provisioner:
     def _sleep(self) -> None:
         self._pause = min(2 * self._pause, LONGEST_PAUSE)
         time.sleep(self._pause)
+
+
+def _cost_of(group: Group) -> str:
+    end = "it deletes itself" if group.deletes_itself else "it is removed"
+    return (
+        f"While up, it is billed until {end}. provision goes on with it. "
+        f"To remove it: cluster.slice({group.arguments}).deprovision()"
+    )
 
 
 def _dead(groups: list[Group]) -> list[Group]:

@@ -16,15 +16,16 @@ from pathlib import Path
 from typing import assert_never, cast
 
 from tpu_nb._protocol import facts, messages, wire
-from tpu_nb._protocol.environ import HOSTS_VARIABLE, WITNESS_VARIABLE
+from tpu_nb._protocol.environ import FRAMEWORK_VARIABLE, HOSTS_VARIABLE, WITNESS_VARIABLE
+from tpu_nb._worker.frameworks.base import current, startup
 from tpu_nb._worker.processes import is_frozen
 
 _POLL = 0.05
 _ANSWER_PATIENCE = 5.0
 _EXIT_PATIENCE = 5.0  # a script around the Python that failed may go on, if that Python gets to exit
 _NEVER_JOINED = (
-    "The command never joined JAX, so the {} hosts ran separate copies of it. For one training, have it call "
-    'jax.distributed.initialize() first, or submit the script itself: submit(Path("train.py"), args=[...]). '
+    "The command never joined the other hosts, so {} separate copies of it ran. For one training, have it call {} "
+    'first, or submit the script itself: submit(Path("train.py"), args=[...]). '
     "If separate copies are meant, give the slice init_jax=False."
 )
 
@@ -45,7 +46,7 @@ class Command:
 
     def run(self, argv: list[str], should_join: bool) -> None:
         """It raises `CalledProcessError` only if no Python has told of the failure."""
-        signal.signal(signal.SIGTERM, lambda *_: None)  # the command gets it too, and decides when to end
+        signal.signal(signal.SIGTERM, self._pass_on)  # the command decides when to end
         listener = socket.socket(socket.AF_UNIX)
         # A socket's path has at most 107 bytes.
         address = f"/proc/{os.getpid()}/fd/{os.open(self._workdir.parent, os.O_RDONLY)}/witness"
@@ -66,7 +67,8 @@ class Command:
         if process.returncode and not self._has_told:
             raise subprocess.CalledProcessError(process.returncode, argv)
         if should_join and not self._has_joined and not process.returncode and self._selector.get_map():
-            self._send({"type": "notice", "text": _NEVER_JOINED.format(os.environ[HOSTS_VARIABLE])})
+            copies = os.environ.get("WORLD_SIZE") or os.environ[HOSTS_VARIABLE]
+            self._send({"type": "notice", "text": _NEVER_JOINED.format(copies, current().how_to_join)})
 
     def look(self) -> facts.Look | None:
         with self._asking:
@@ -82,6 +84,11 @@ class Command:
                 look: facts.Look | None = answer["answer"]
                 return look
             return None
+
+    def _pass_on(self, number: int, frame: object) -> None:
+        if not startup(os.environ[FRAMEWORK_VARIABLE]).SIGTERM_GOES_TO_ALL and self._pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._member[1] if self._member else self._pid, number)
 
     def _listen(self, listener: socket.socket, timeout: float) -> bool:
         ready = self._selector.select(timeout)

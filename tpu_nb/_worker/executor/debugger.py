@@ -20,8 +20,8 @@ from typing import Any
 from IPython.core.debugger import Pdb
 
 from tpu_nb._protocol import messages
+from tpu_nb._worker.executor import arrays
 from tpu_nb._worker.executor.errors import Sources
-from tpu_nb._worker.frameworks.jax import local_parts
 
 _LOCAL = "_tpu_nb_local"
 _LONGEST_ANSWER = 200_000
@@ -127,7 +127,7 @@ class _Debugger(Pdb):
         self._text.seek(0)
         self._text.truncate()
         self._notes, moves = {}, False
-        vars(builtins)[_LOCAL] = functools.partial(local_parts.with_local_parts, notes=self._notes)
+        vars(builtins)[_LOCAL] = functools.partial(arrays.with_local_parts, notes=self._notes)
         with contextlib.redirect_stdout(self._text):
             try:
                 if line:
@@ -207,7 +207,7 @@ class _Debugger(Pdb):
                     old = eval(name := ast.unparse(node), self.curframe.f_globals, self.curframe_locals)
                 except Exception:  # it is new
                     continue
-                if local_parts.holds_global(old):
+                if arrays.holds_spread(old):
                     raise ValueError(
                         f"`{name}` spans the hosts, and here it would become one host's part. "
                         "Assign to a new name, or change it in a cell."
@@ -219,7 +219,7 @@ class _LocalParts(ast.NodeTransformer):
         return self._wrapped(node, node)
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
-        is_about_whole = node.attr in local_parts.ABOUT_THE_WHOLE or not isinstance(node.ctx, ast.Load)
+        is_about_whole = node.attr in arrays.ABOUT_THE_WHOLE or not isinstance(node.ctx, ast.Load)
         owner = self._unwrapped(node.value) if is_about_whole else self._owner(node.value)
         return self._wrapped(ast.Attribute(owner, node.attr, node.ctx), node)
 

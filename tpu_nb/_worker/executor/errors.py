@@ -19,8 +19,9 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from tpu_nb._protocol.facts import Error
+from tpu_nb._worker.executor import arrays
 from tpu_nb._worker.frameworks.jax import errors as jax_errors
-from tpu_nb._worker.frameworks.jax import local_parts
+from tpu_nb._worker.frameworks.signs import OWN_FRAMES
 from tpu_nb._worker.values import TravelError
 
 _MOST_FRAMES = 30
@@ -28,7 +29,7 @@ _MOST_CAUSES = 4
 _LONGEST_MESSAGE = 20_000
 _MOST_MESSAGE_LINES = 60
 _MACHINERY = re.compile(
-    rf"[/\\](tpu_nb[/\\](_worker|_protocol)|IPython|{jax_errors.OWN_FRAMES}|asyncio|subprocess\.py)|/importlib/__init__|^<(frozen|decorator)"
+    rf"[/\\](tpu_nb[/\\](_worker|_protocol)|IPython|{OWN_FRAMES}|asyncio|subprocess\.py)|/importlib/__init__|^<(frozen|decorator)"
 )
 _LIBRARY_ROOT = re.compile(r".*/(?:(?:site|dist)-packages|lib/python3\.\d+)/")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -152,7 +153,7 @@ class _Brief(reprlib.Repr):
     def repr_instance(self, value: Any, level: int) -> str:
         if value is None or isinstance(value, numbers.Number | enum.Enum | os.PathLike):
             return repr(value)
-        return local_parts.brief(value) or f"<{type(value).__name__}>"
+        return arrays.brief(value) or f"<{type(value).__name__}>"
 
 
 def _is_code(value: object) -> bool:

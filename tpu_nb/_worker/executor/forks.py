@@ -1,4 +1,4 @@
-"""The fork server: it imports IPython and JAX once, and forks an executor for each supervisor that asks.
+"""The fork server: it imports IPython and the framework once, and forks an executor for each supervisor that asks.
 
 It never opens a device, since a process cannot fork once libtpu is open. Each executor has a parent of its own that
 waits for it and reports its exit, so that executors outlast the server.

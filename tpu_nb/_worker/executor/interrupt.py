@@ -21,7 +21,7 @@ from typing import Any
 from tpu_nb._protocol import messages
 from tpu_nb._worker.executor import loops
 from tpu_nb._worker.executor.errors import Sources
-from tpu_nb._worker.frameworks.jax.fence import Fence
+from tpu_nb._worker.frameworks.base import current
 
 _SEEK = 0.25  # seconds to look for the top of a loop
 _NUDGE = 0.05
@@ -44,9 +44,8 @@ def _trace_no_new_frame(frame: FrameType, event: str, argument: object) -> None:
 class Interrupter:
     """A context for the code of each cell. Outside it, signals do nothing."""
 
-    def __init__(self, sources: Sources, fence: Fence, tell_paused: Callable[[messages.Paused], None]) -> None:
+    def __init__(self, sources: Sources, tell_paused: Callable[[messages.Paused], None]) -> None:
         self._sources = sources
-        self._fence = fence
         self._tell_paused = tell_paused
         self._mode = _Mode.RUNNING
         self._inside = False
@@ -201,8 +200,8 @@ class Interrupter:
         }
 
     def _tell_when_settled(self, report: messages.Paused, orders: object, steps: int) -> None:
-        self._fence.passes_within(None)
-        self._fence.passes_within(None)  # the first may have shared a wait that began before the last launch
+        current().passes_within(None)
+        current().passes_within(None)  # the first may have shared a wait that began before the last launch
         if self._mode is _Mode.PAUSED and orders is self._orders and steps == self._steps:
             self._tell_paused(report)
 

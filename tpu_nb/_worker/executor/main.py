@@ -18,8 +18,9 @@ from typing import Any, assert_never
 
 from tpu_nb._protocol import facts, messages, wire
 from tpu_nb._protocol.contract import TRACE_NAME
-from tpu_nb._protocol.environ import HOST_VARIABLE
+from tpu_nb._protocol.environ import FRAMEWORK_VARIABLE, HOST_VARIABLE, MEMBER_VARIABLE
 from tpu_nb._worker.executor import children, errors, timing
+from tpu_nb._worker.executor.arrays import largest_variables
 from tpu_nb._worker.executor.command import Command
 from tpu_nb._worker.executor.debugger import Debugging
 from tpu_nb._worker.executor.inbox import Inbox, Order
@@ -31,10 +32,8 @@ from tpu_nb._worker.executor.questions import Questions
 from tpu_nb._worker.executor.shell import make_shell
 from tpu_nb._worker.executor.typing_in import Keyboard
 from tpu_nb._worker.executor.widgets import Widgets
-from tpu_nb._worker.frameworks.jax import errors as jax_errors
-from tpu_nb._worker.frameworks.jax import joining, private, profile
-from tpu_nb._worker.frameworks.jax.devices import Devices
-from tpu_nb._worker.frameworks.jax.keep import Kept
+from tpu_nb._worker.frameworks import base, signs
+from tpu_nb._worker.frameworks.jax import private
 from tpu_nb._worker.frameworks.jax.settings import LateSettings
 from tpu_nb._worker.processes import describe_exit
 from tpu_nb._worker.values import unpack
@@ -62,16 +61,14 @@ class Executor:
         self._owes_join = False
         self._sources = errors.Sources(workdir)
         self._shell = make_shell(self._display, self._sources, workdir)
-        namespace = self._shell.user_ns
-        self._kept = Kept(workdir.parent / "kept", namespace)
-        self._devices = Devices(self._shell)
-        self._interrupter = Interrupter(self._sources, self._devices.fence, self._send)
+        self._framework, member = base.current(), int(os.environ[MEMBER_VARIABLE])
+        self._framework.adapt(self._shell)
+        self._kept = self._framework.arrays.kept(workdir.parent / f"kept-{member}", self._shell.user_ns, self._notice)
+        self._interrupter = Interrupter(self._sources, self._send)
         self._keyboard = Keyboard(self._send)
         self._debugging = Debugging(self._sources, self._send)
         self._widgets = Widgets(self._sources, self._send)
-        self._questions = Questions(
-            namespace, self._sources, self._devices, self._kept, self._debugging, self._host, self._send
-        )
+        self._questions = Questions(self._shell, self._sources, self._kept, self._debugging, member, self._send)
         self._inbox = Inbox(connection, self._interrupter.expect_cell, self._handle)
 
     def serve(self) -> None:
@@ -94,12 +91,17 @@ class Executor:
 
     def _begin(self, begin: messages.Begin) -> None:
         try:
-            process = self._devices.join() if begin["init_jax"] else self._host
+            process = self._framework.join() if begin["joins"] else self._host
         except Exception as error:
-            self._send({"type": "failed", "text": jax_errors.join_failure(error)})
+            self._send(
+                {
+                    "type": "failed",
+                    "text": signs.join_failure(base.startup(os.environ[FRAMEWORK_VARIABLE]).TITLE, error),
+                }
+            )
             return
         self._start = Path(os.path.normpath(self._root / begin["folder"]))
-        self._project = Project(self._root, self._start, self._shell, self._notice)
+        self._project = Project(self._root, self._start, self._shell, self._notice, begin["has_siblings"])
         self._project.enter(begin["declared"])
         self._shell.on_installs, self._shell.start_folder = self._project.note_installs, os.getcwd()
         self._settings = LateSettings(self._notice)
@@ -120,7 +122,7 @@ class Executor:
         self._widgets.begin_cell(request["id"])
         failure: BaseException | None = None
         try:
-            self._project.update(request, buffers)
+            self._project.update(request, buffers, request["id"])
             with self._interrupter, self._settings:
                 self._execute(request, buffers[len(request.get("files", ())) :])
         except BaseException as error:
@@ -141,12 +143,12 @@ class Executor:
         if not failure:  # or the debugger needs its source
             self._sources.cell_ended()
         failure = None
-        if (late := self._devices.settle(time.monotonic() - started)) and not failed:
+        if (late := self._framework.settle(time.monotonic() - started)) and not failed:
             self._tell_raised(late, {})
         altered = self._project.after_cell()
         questions.in_cell = False
         self._send(
-            {"type": "done", "broken": self._devices.broken, "installs": self._shell.installs, "altered": altered}
+            {"type": "done", "broken": self._framework.broken, "installs": self._shell.installs, "altered": altered}
         )
 
     def _execute(self, request: facts.Work, buffers: list[wire.Buffer]) -> None:
@@ -162,9 +164,9 @@ class Executor:
             return
         if request.get("join") == "on import":
             self._owes_join = True
-            joining.join_on_import()
+            self._framework.join_on_import()
         elif request.get("join"):
-            self._devices.join()
+            self._framework.join()
         if "code" in request:
             self._project.reload()
         elif "values" in request:
@@ -188,9 +190,9 @@ class Executor:
             if not request.get("profile"):
                 self._shell.execute(request["code"], request["label"])
                 return
-            with profile.traced(self._shell.user_ns, self._root.parent):
+            with self._framework.traced(self._shell.user_ns, self._root.parent):
                 self._shell.execute(request["code"], request["label"])
-                self._devices.fence.passes_within(None)
+                self._framework.passes_within(None)
 
     def _run_script(self, name: str, args: list[str]) -> None:
         try:
@@ -198,19 +200,19 @@ class Executor:
         except SystemExit as exit:
             if exit.code not in (0, None):
                 raise
-        if self._owes_join and not private.backend_is_open():  # the other hosts may be waiting for that
-            self._devices.join()
+        if self._owes_join and self._framework.process_index() is None:  # the other hosts may be waiting for that
+            self._framework.join()
 
     def _notice(self, text: str) -> None:
         if os.getpid() == self._pid:
             self._send({"type": "notice", "text": text})
 
     def _tell_raised(self, failure: BaseException, work: facts.Work) -> None:
-        self._devices.note_failure(failure)
+        self._framework.note_failure(failure)
         error = self._sources.describe(failure)
         details: facts.ErrorDetails = {"variables": self._sources.variables(failure)} if work.get("verbose") else {}
-        if isinstance(failure, MemoryError) or jax_errors.is_out_of_memory(error["message"]):
-            details["largest"] = self._devices.largest_variables()
+        if isinstance(failure, MemoryError) or signs.is_out_of_memory(error["message"]):
+            details["largest"] = largest_variables(self._shell)
         elif isinstance(failure, SystemExit) and isinstance(failure.code, int) and "script" in work:
             details["tail"] = []  # which has the reason, as with argparse
         elif isinstance(failure, subprocess.CalledProcessError):

@@ -9,9 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from tpu_nb._protocol import facts, messages
-from tpu_nb._worker.frameworks.jax import joining
-from tpu_nb._worker.frameworks.jax.fence import Fence
-from tpu_nb._worker.frameworks.jax.pending import PendingWork
+from tpu_nb._worker.frameworks.base import current
 
 _SAMPLES = 7
 _BETWEEN_SAMPLES = 0.04
@@ -19,10 +17,8 @@ _FENCE_PATIENCE = 0.4
 
 
 class Lookout:
-    def __init__(self, place: Callable[[], facts.Place | None], fence: Fence) -> None:
+    def __init__(self, place: Callable[[], facts.Place | None]) -> None:
         self._place = place
-        self._fence = fence
-        self._work = PendingWork()
         self.thread_error = ""  # the main thread may be waiting for what that thread was to bring
         show = threading.excepthook
 
@@ -36,7 +32,7 @@ class Lookout:
     def look(self) -> facts.Look:
         """It takes a moment, since one glance at a running loop would give any of its lines."""
         seen: Counter[tuple[str, ...]] = Counter()
-        with self._work.over_a_while() as look:
+        with current().pending_work() as look:
             for _ in range(_SAMPLES):
                 seen[tuple(self._place() or ())] += 1
                 time.sleep(_BETWEEN_SAMPLES)
@@ -44,23 +40,23 @@ class Lookout:
         if self.thread_error:
             look["thread_error"] = self.thread_error
         if "waiting" not in look:  # only code that stands still gets a computation of ours between its own
-            look["waiting"] = len(seen) == 1 and not self._fence.passes_within(_FENCE_PATIENCE)
+            look["waiting"] = len(seen) == 1 and not current().passes_within(_FENCE_PATIENCE)
         return look
 
 
 class ProcessIndex:
-    """Tells the hub what it is, when code that joins JAX by itself has got so far."""
+    """Tells the hub what it is, when code that joins by itself has got so far."""
 
     def __init__(self, send: Callable[[messages.Joined], None]) -> None:
         self._send = send
         self._is_owed = False
         self._turn = threading.Lock()
-        joining.after_join.append(self._await_devices)
+        current().after_join.append(self._await_devices)
 
     def tell_if_known(self) -> None:
         if self._is_owed:
             with self._turn:
-                if self._is_owed and (process := joining.process_index()) is not None:
+                if self._is_owed and (process := current().process_index()) is not None:
                     self._send({"type": "joined", "process": process})
                     self._is_owed = False
 

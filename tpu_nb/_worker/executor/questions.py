@@ -8,14 +8,17 @@ from collections.abc import Callable
 from typing import Any, assert_never
 
 from tpu_nb._protocol import facts, messages, wire
+from tpu_nb._protocol.members import ranks_per_host
 from tpu_nb._worker.executor import names
+from tpu_nb._worker.executor.arrays import largest_variables
 from tpu_nb._worker.executor.command import Command
 from tpu_nb._worker.executor.debugger import Debugging
 from tpu_nb._worker.executor.errors import Sources
 from tpu_nb._worker.executor.position import Lookout
-from tpu_nb._worker.frameworks.jax import arrays, layout, pull, vitals
-from tpu_nb._worker.frameworks.jax.devices import Devices
-from tpu_nb._worker.frameworks.jax.keep import Kept
+from tpu_nb._worker.frameworks import pulling, variables
+from tpu_nb._worker.frameworks.base import current
+from tpu_nb._worker.frameworks.keeping import Kept
+from tpu_nb._worker.values import TravelError
 
 Send = Callable[[messages.FromExecutor, wire.Buffer], None]
 
@@ -23,24 +26,23 @@ Send = Callable[[messages.FromExecutor, wire.Buffer], None]
 class Questions:
     def __init__(
         self,
-        namespace: dict[str, Any],
+        shell: Any,
         sources: Sources,
-        devices: Devices,
         kept: Kept,
         debugging: Debugging,
-        host: int,
+        member: int,
         send: Send,
     ) -> None:
         self.processes: list[int] = []  # each host's index
         self.in_cell = False
         self.ended_at: facts.Place | None = None  # while the cell only waits for its device work
         self.command: Command | None = None
-        self.lookout = Lookout(lambda: self.ended_at or sources.main_thread_place(), devices.fence)
-        self._namespace = namespace
-        self._devices = devices
+        self.lookout = Lookout(lambda: self.ended_at or sources.main_thread_place())
+        self._shell, self._namespace = shell, shell.user_ns
+        self._arrays = current().arrays
         self._kept = kept
         self._debugging = debugging
-        self._host = host
+        self._member = member
         self._send = send
         self._latest_pulls: dict[str, str] = {}  # by asker
 
@@ -54,8 +56,13 @@ class Questions:
     def _pull(self, request: messages.Pull) -> None:
         head: messages.Value = {"type": "value", "id": request["id"], "leads": True}
         try:
-            head["leads"] = request["each"] or self._host == request.get("leader", self.processes.index(0))
-            pulled, buffers = pull.answer(request, self._namespace, head["leads"], len(self.processes))
+            leader = (
+                request["leader"] * ranks_per_host(self.processes) if "leader" in request else self.processes.index(0)
+            )
+            head["leads"] = request["each"] or self._member == leader
+            values = variables.look_up(request["names"], self._namespace, self._arrays.is_array)
+            packer = self._arrays.packer(values, request["each"])
+            pulled, buffers = pulling.answer(request, values, packer, head["leads"], len(self.processes))
             for frame in wire.cut_message({**head, **pulled}, buffers):
                 if self._latest_pulls[request.get("asker", "")] != request["id"]:
                     return
@@ -80,18 +87,18 @@ class Questions:
             case "keep":
                 return {"problem": self._kept.save(question["names"], self.processes, write=question["write"])}
             case "vitals":
-                return self._look({"devices": vitals.devices()})
+                return self._look({"devices": current().devices()})
             case "layout":
-                return layout.describe(question["name"], self._namespace)
+                return self._arrays.layout(question["name"], self._namespace)
             case "arrays":
-                return arrays.holds_arrays(question["names"], self._namespace)
+                return variables.holds_arrays(question["names"], self._namespace, self._arrays.is_array)
             case "debug":
                 return self._debugging.answer(question)
             case "names":
                 return names.matches(question["text"], self._namespace)
             case "where":
-                keepable = [name for name, _ in self._devices.largest_variables(only_ready=True)]
-                pending = [name for name, _ in self._devices.largest_variables() if name not in keepable]  # or donated
+                keepable = [name for name, _ in largest_variables(self._shell, only_ready=True)]
+                pending = [name for name, _ in largest_variables(self._shell) if name not in keepable]  # or donated
                 return self._look({"keepable": keepable, "pending": pending})
             case _:
                 assert_never(question)
@@ -103,4 +110,6 @@ class Questions:
 
 
 def _failure(what: str, error: BaseException) -> str:
+    if isinstance(error, TravelError):
+        return str(error)
     return f"{what} failed with {traceback.format_exception_only(error)[0].strip()[:1000]}"

@@ -17,11 +17,10 @@ import sys
 import threading
 import traceback
 from pathlib import Path
-from types import FrameType, TracebackType
+from types import FrameType, ModuleType, TracebackType
 from typing import TYPE_CHECKING, NoReturn
 
 from tpu_nb._protocol.environ import WITNESS_VARIABLE
-from tpu_nb._worker.frameworks.jax import joining
 
 if TYPE_CHECKING:
     from tpu_nb._protocol import messages
@@ -29,14 +28,14 @@ if TYPE_CHECKING:
 
 
 @functools.cache  # Python reads a venv's .pth files twice, and a second witness would contradict the first
-def install() -> Witness:
-    return Witness()
+def install(joining: ModuleType) -> Witness:
+    return Witness(joining)
 
 
 class Witness:
     """Most Pythons never join and never fail, so the rest of the worker is imported only when it is needed."""
 
-    def __init__(self) -> None:
+    def __init__(self, joining: ModuleType) -> None:
         self._pid = os.getpid()
         self._workdir, _, self._address = os.environ[WITNESS_VARIABLE].rpartition(os.pathsep)
         self._connection: socket.socket | None = None
@@ -122,14 +121,13 @@ class Witness:
     def _answer(self, connection: socket.socket) -> None:
         from tpu_nb._protocol import wire
         from tpu_nb._worker.executor.position import Lookout
-        from tpu_nb._worker.frameworks.jax import vitals
-        from tpu_nb._worker.frameworks.jax.fence import Fence
+        from tpu_nb._worker.frameworks.base import current
 
-        lookout = Lookout(self._sources().main_thread_place, Fence())
+        lookout = Lookout(self._sources().main_thread_place)
         with contextlib.suppress(OSError):
             while True:
                 question = wire.read_frame(connection.recv_into)[0]
                 answer = None
                 with contextlib.suppress(Exception):  # as when the code has just shut JAX down
-                    answer = {**lookout.look(), "devices": vitals.devices()}
+                    answer = {**lookout.look(), "devices": current().devices()}
                 self._send({"type": "answer", "question": question["question"], "answer": answer})

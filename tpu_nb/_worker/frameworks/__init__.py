@@ -1,1 +1,1 @@
-"""All that a host knows of a machine-learning framework, in a folder for each."""
+"""All that knows JAX or PyTorch. `base.py` says what each folder here provides."""

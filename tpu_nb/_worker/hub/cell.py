@@ -9,6 +9,7 @@ from typing import assert_never
 
 from tpu_nb._protocol import facts, messages, wire
 from tpu_nb._protocol.contract import Timeouts
+from tpu_nb._protocol.members import members_of, only_indices
 from tpu_nb._worker.hub.halt import Halt
 from tpu_nb._worker.hub.hosts import LOOK_PATIENCE, Hosts, grouped
 from tpu_nb._worker.hub.prompts import Prompts
@@ -46,7 +47,9 @@ class Cell:
         self._hosts = hosts
         self._processes = processes
         self.prompts = Prompts(self.id, hosts, self.busy, emit)
-        self._only = request.get("hosts")
+        self._only = (
+            wire.to_ranges(members_of(wire.from_ranges(request["hosts"]), processes())) if "hosts" in request else None
+        )
         self._size = len(wire.from_ranges(self._only)) if self._only else len(hosts.all)
         self._decisions: dict[int, float] = {}
         self._timeouts = timeouts
@@ -162,7 +165,8 @@ class Cell:
         """Given the hosts' own words. One that has finished meanwhile has no place."""
         looks = {host: look for host, look in looks.items() if host not in self.finished}
         self.blocked_for = {host: it["blocked_for"] for host, it in looks.items() if it and "blocked_for" in it}
-        host_of = {process: host for host, process in enumerate(self._processes())}
+        indices = only_indices(self._processes()) or self._hosts.all  # PyTorch's ranks are numbered as ours
+        host_of = {process: host for host, process in enumerate(indices)}
         positions = {host: _position(look, host_of) if look else None for host, look in looks.items()}
         for host, position in positions.items():
             if position and (kind := self.prompts.kind_of(host)):

@@ -9,7 +9,8 @@ from typing import Any, assert_never
 
 from tpu_nb._protocol import facts, messages
 from tpu_nb._protocol.contract import EXIT_RESTART, WorkerConfig
-from tpu_nb._worker.frameworks.jax.startup import says_chips_are_busy
+from tpu_nb._worker.frameworks.base import startup
+from tpu_nb._worker.frameworks.chips import says_chips_are_busy
 from tpu_nb._worker.hub.hosts import Hosts
 
 _KEPT_LINES = 400
@@ -27,7 +28,8 @@ class Executors:
         self.note = "Waiting for the other hosts" if config.hosts > 1 else "Preparing Python"
         self.generation = 0
         self.loss: facts.Loss | None = None  # what ended the generation before
-        self.processes: list[int] = []  # each host's JAX process index
+        # Each host's JAX process index. Those of ranks are known from the start.
+        self.processes = [rank // config.ranks_per_host for rank in hosts.all if config.ranks_per_host > 1]
         self.joined = False  # until then those are the hosts' own numbers
         self.python: list[int] = []
         self.are_going = False  # to make way for the next generation
@@ -102,7 +104,11 @@ class Executors:
     def last_lines(self) -> list[list[Any]]:
         """Each host's part of the end of the log, once they have stopped: host, time, stream and text."""
         share = max(1, _KEPT_LINES // len(self._hosts.all))
-        lines = [[host, *line] for host, said in self._heard.items() for line in said.get("log", [])[-share:]]
+        lines = [
+            [host // self._config.ranks_per_host, *line]
+            for host, said in self._heard.items()
+            for line in said.get("log", [])[-share:]
+        ]
         return sorted(lines, key=lambda line: line[1])[-_KEPT_LINES:]
 
     def unfetched(self) -> set[str]:
@@ -116,7 +122,7 @@ class Executors:
             self._go_on_if_all_heard()
             return
         if self.phase != "lost":
-            self.loss = {"kind": "pod", "host": host, "how": how, "certain": certain}
+            self.loss = {"kind": "pod", "host": host // self._config.ranks_per_host, "how": how, "certain": certain}
             self._awaited = ""
             self.phase = "lost"
             self._on_loss(self.loss)
@@ -152,13 +158,17 @@ class Executors:
             probe.bind(("" if self._config.own_machine and self._config.hosts > 1 else "127.0.0.1", 0))
             port = probe.getsockname()[1]
         start: messages.Start = {"type": "start", "port": port}
+        if self._config.framework == "torch":
+            start["addresses"] = [self._hosts.addresses[host] for host in self._hosts.firsts]
         self._hosts.tell({**start, "trial": self.trial} if self.trial else start)
         self._await("ready", self._ready)
-        self._enter("starting", "Joining JAX" if self._config.init_jax else "Starting Python")
+        self._enter(
+            "starting", f"Joining {startup(self._config.framework).TITLE}" if self._config.joins else "Starting Python"
+        )
 
     def _ready(self) -> None:
         self.processes = [self._heard[host]["process"] for host in self._hosts.all]
-        self.joined, self._indices = self._config.init_jax and self._config.workload.takes_cells, {}
+        self.joined, self._indices = self._config.joins and self._config.workload.takes_cells, {}
         self.python = self._heard[0]["python"]
         self._hosts.tell({"type": "peers", "processes": self.processes})
         self._enter("ready", "")
@@ -168,7 +178,7 @@ class Executors:
             self._need_new_pods(host)
         else:
             self._awaited = ""
-            self._enter("failed", f"Host {host} could not start. {text}")
+            self._enter("failed", f"Host {host // self._config.ranks_per_host} could not start. {text}")
 
     def _need_new_pods(self, host: int) -> None:
         self.pod_lost(host, "its chips stayed busy after Python had ended, so the pods are being replaced", True)

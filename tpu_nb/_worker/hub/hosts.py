@@ -17,8 +17,12 @@ LOOK_PATIENCE = 2.0  # for a host to say where it is
 
 
 class Hosts:
-    def __init__(self, count: int) -> None:
+    """To the hub each executor is a host, also where several share a machine; see `_protocol/members.py`."""
+
+    def __init__(self, count: int, per_machine: int = 1) -> None:
         self.all = range(count)
+        self.firsts = range(0, count, per_machine)  # of each machine, which looks after its files
+        self.addresses: dict[int, str] = {}
         self.channels: dict[int, Channel] = {}
         self._numbers = itertools.count()
         self._questions: dict[int, tuple[int, dict[int, Any], asyncio.Event]] = {}

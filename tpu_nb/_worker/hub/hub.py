@@ -54,6 +54,7 @@ class Hub:
             return
         match hello["role"]:
             case "host":
+                job.hosts.addresses[hello["host"]] = hello.get("address", "")
                 self._add_host(hello["host"], channel)
             case "notebook":
                 job.driver.connect(channel, hello)

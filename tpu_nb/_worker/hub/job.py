@@ -58,7 +58,7 @@ class Job:
         self, config: WorkerConfig, attempt: int, make_driver: Callable[[Job], Driver], hosts: Hosts | None = None
     ) -> None:
         self.config = config
-        self.hosts = hosts or Hosts(config.hosts)
+        self.hosts = hosts or Hosts(config.members, config.ranks_per_host)
         self.cell: Cell | None = None
         self.stall = ""  # where a detached job's hosts stand, while they print nothing
         self.executors = Executors(config, self.hosts, self._state_changed, self._lose_variables)
@@ -66,7 +66,7 @@ class Job:
         self.fetched: set[str] = set()  # files, from any host
         self.recorder = Recorder(config, attempt)
         self.driver = make_driver(self)
-        self._output = MergedOutput(config.hosts, self._running_cell, self._emit_output)
+        self._output = MergedOutput(config.members, self._running_cell, self._emit_output)
         self._printer = 0  # the generation whose output is coming in
         self._incarnation, self._attempt = secrets.token_hex(8), attempt
         self._notices: dict[str, None] = {}  # of a live job's current cell, or of all a task's
@@ -83,6 +83,7 @@ class Job:
             "note": executors.note,
             "loss": executors.loss,
             "processes": executors.processes,
+            "framework": self.config.framework,
             "python": executors.python,
             "used": self.cell is not None,
             "running": self._running_cell(),

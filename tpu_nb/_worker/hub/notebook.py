@@ -147,14 +147,14 @@ class Notebook:
             case "debug":
                 reply_later(channel, request["id"], self._debug(request))
             case "list":
-                reply_later(channel, request["id"], self._answers(request, [request["host"]]))
+                reply_later(channel, request["id"], self._answers(request, [job.hosts.firsts[request["host"]]]))
             case "read":
                 job.pulls.read(request, channel)
             case "write":
-                job.hosts.tell(request, payload, source=channel)
+                job.hosts.tell(request, payload, only=job.hosts.firsts, source=channel)
             case "transferred":
                 job.fetched.update(map(os.path.normpath, request["fetched"]))
-                reply_later(channel, request["id"], self._answers(request, job.hosts.all))
+                reply_later(channel, request["id"], self._answers(request, job.hosts.firsts))
             case "interrupt":
                 if job.cell:
                     job.cell.interrupt(request["reason"])

@@ -36,7 +36,7 @@ class Pulls:
 
     def read(self, request: messages.ReadFiles, channel: Channel) -> None:
         self._route(request["id"], channel)
-        self._hosts.tell(request, only=[request["host"]])
+        self._hosts.tell(request, only=[self._hosts.firsts[request["host"]]])
 
     def pass_on(self, part: messages.Value | messages.More, payload: wire.Buffer, source: Channel) -> Channel | None:
         """Returns who got it."""

@@ -32,7 +32,7 @@ class Extras(NamedTuple):
 class Recorder:
     def __init__(self, config: WorkerConfig, attempt: int) -> None:
         self.journal = Journal(attempt)
-        self._attempt, self._hosts = attempt, config.hosts
+        self._attempt, self._hosts = attempt, config.members
         self._ledger = Ledger(config)
         self._earlier: facts.Outcome | None = None
         self._waiting = 0  # saves

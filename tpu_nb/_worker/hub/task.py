@@ -74,7 +74,7 @@ class Task:
         self._missing[host] -= len(payload)
         if header["type"] == "value" and "problem" in header and header["leads"]:
             self._job.end({"reason": "failed", "note": f"The code ran, but: {header['problem']}"})
-        elif len(self._missing) == self._job.config.hosts and not any(self._missing.values()):
+        elif len(self._missing) == self._job.config.members and not any(self._missing.values()):
             self._job.end({"reason": "succeeded"}, _EXIT_GRACE, b"".join(self._outputs))
 
     def tick(self) -> None:

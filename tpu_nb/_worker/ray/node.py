@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tpu_nb._protocol import environ
 from tpu_nb._protocol.facts import RayNode
-from tpu_nb._worker.frameworks.jax.startup import keep_off_the_chips
+from tpu_nb._worker.frameworks.chips import keep_off_the_chips
 from tpu_nb._worker.ray import start
 from tpu_nb._worker.ray.worker_logs import WorkerLogs
 

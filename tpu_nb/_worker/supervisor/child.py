@@ -20,10 +20,13 @@ _KILL_PATIENCE = 20.0  # a process that is stuck in the TPU driver ignores even 
 
 
 class Child:
-    def __init__(self, output: Output, on_frame: Callable[[messages.FromExecutor, wire.Buffer], None]) -> None:
+    def __init__(
+        self, output: Output, on_frame: Callable[[messages.FromExecutor, wire.Buffer], None], sigterm_goes_to_all: bool
+    ) -> None:
         self.channel = Channel()
         self.channel.on_frame = on_frame
         self._output = output
+        self._send_signal = os.killpg if sigterm_goes_to_all else os.kill
         self._mark = new_mark()
         self._dismissed = False
 
@@ -60,7 +63,7 @@ class Child:
     def terminate(self) -> None:
         self._dismissed = True
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGTERM)
+            self._send_signal(self._process.pid, signal.SIGTERM)
 
     def kill(self, daemons: bool = True) -> bool:
         self._dismissed = True

@@ -24,12 +24,14 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
+from tpu_nb._protocol import messages
 from tpu_nb._protocol.contract import WorkerConfig
-from tpu_nb._protocol.environ import REPORTS_VARIABLE, SLICES_VARIABLE, STORAGE_VARIABLE, WITNESS_VARIABLE
-from tpu_nb._worker.frameworks.jax import startup as jax_startup
+from tpu_nb._protocol.environ import FRAMEWORK_VARIABLE, SLICES_VARIABLE, STORAGE_VARIABLE, WITNESS_VARIABLE
+from tpu_nb._worker.frameworks.base import startup
+from tpu_nb._worker.frameworks.chips import clear_chip_lock
 from tpu_nb._worker.supervisor.layers import Layer, can_be_kept
 from tpu_nb._worker.supervisor.output import Log
-from tpu_nb._worker.units import without_passwords
+from tpu_nb._worker.units import canonical, without_passwords
 
 _UNREACHABLE = re.compile(r"NewConnectionError|ConnectTimeoutError|ProxyError|NameResolutionError|connection broken")
 _RAY_WITH_EXTRAS = ("ray", "aiohttp_cors", "tensorboardX")  # the last two stand for ray[default] and ray[train]
@@ -44,12 +46,12 @@ class Environment:
         self._config = config
         self.folder = Path(config.scratch) / f"host-{host}"
         self.workdir = self.folder / "work"
-        self.reports = self.folder / "reports"
         self.venv = self.folder / "venv"
         self._packages = Path(sysconfig.get_path("purelib", "venv", vars={"base": str(self.venv)}))
         self.python = self.venv / "bin" / "python"
         self.start = self.workdir / config.folder
         self._storage = config.storage
+        self._ready: tuple[object, asyncio.Future[None]] | None = None
         self._below = [path for path in sys.path if path in (*site.getsitepackages(), site.getusersitepackages())]
 
     def variables(self) -> dict[str, str]:
@@ -66,10 +68,9 @@ class Environment:
             defaults[STORAGE_VARIABLE] = self._storage
         return {
             **defaults,
-            **jax_startup.variables(self._config),
             **os.environ,
             **self._python_path(),
-            REPORTS_VARIABLE: str(self.reports),
+            FRAMEWORK_VARIABLE: self._config.framework,
             SLICES_VARIABLE: str(self._config.num_slices),
             "VIRTUAL_ENV": str(self.venv),
             "IPYTHONDIR": str(self.folder / "ipython"),
@@ -88,7 +89,18 @@ class Environment:
         installed = (path for path in self._packages.iterdir() if path.stem not in ("tpu_nb", "__pycache__"))
         return {path.name: path.stat().st_mtime_ns for path in installed if path.suffix}
 
-    def begin_trial(self, folder: str) -> None:
+    async def make_ready(self, port: int, trial: messages.TrialStart | None, log: Log) -> None:
+        """For the Pythons that will meet at this port. It is done once, however many of them ask."""
+        if not self._ready or self._ready[0] != (port, trial) or self._config.ranks_per_host == 1:
+            if self._config.own_machine:
+                clear_chip_lock()
+            if trial:
+                log.begin_trial(trial["key"])
+            work = asyncio.to_thread(self._begin_trial, trial["folder"]) if trial else asyncio.sleep(0)
+            self._ready = (port, trial), asyncio.ensure_future(work)
+        await self._ready[1]
+
+    def _begin_trial(self, folder: str) -> None:
         """It must not find what the one before has left."""
         self._storage = self._storage and str(Path(self._storage).with_name(folder))
         self.workdir.with_name("sent.json").unlink(missing_ok=True)
@@ -151,22 +163,22 @@ class Environment:
         lines = [
             *(f"import site; site.addsitedir({path!a})" for path in filter(None, [*self._below, self._config.tools])),
             "import tpu_nb._worker.installs as installs; installs.watch_pip()",
-            "import tpu_nb._worker.frameworks.jax.joining as joining; joining.install()",
-            f"import os; os.getenv({WITNESS_VARIABLE!r}) and "
-            "__import__('tpu_nb._worker.executor.witness', fromlist=['install']).install()",
+            f"import os, tpu_nb._worker.frameworks.{self._config.framework}.joining as joining; joining.install(); "
+            f"os.getenv({WITNESS_VARIABLE!r}) and "
+            "__import__('tpu_nb._worker.executor.witness', fromlist=['install']).install(joining)",
         ]
         (self._packages / "tpu_nb.pth").write_text("\n".join(lines) + "\n")
 
     def _missing(self) -> list[str]:
         pins = self._config.pins
         chosen = {
-            re.split(r"[^\w.-]", line, maxsplit=1)[0].lower() for line in (*self._config.pip, *self._config.constraints)
+            canonical(re.split(r"[^\w.-]", line, maxsplit=1)[0])
+            for line in (*self._config.pip, *self._config.constraints)
         }
         lacking = (name for name in ("ipython", "cloudpickle") if name not in chosen and not _version(name))
         needed = [f"{name}=={pins[name]}" for name in lacking]
-        if self._config.init_jax:
-            present = None if self._config.replaces_jax and _version("jax") != pins["jax"] else _version("jax")
-            needed += jax_startup.requirements(present, None if "jax" in chosen else pins["jax"])
+        if self._config.joins:
+            needed += startup(self._config.framework).requirements(self._config, chosen, _version)
         if "ray" in pins and not all(map(_version, _RAY_WITH_EXTRAS)):
             needed.append("ray[default,train]" + ("" if "ray" in chosen else f"=={_version('ray') or pins['ray']}"))
         return needed

@@ -15,6 +15,7 @@ from pathlib import Path
 from tpu_nb._protocol import wire
 from tpu_nb._protocol.contract import WorkerConfig
 from tpu_nb._protocol.environ import EXECUTOR_VARIABLE
+from tpu_nb._worker.frameworks.base import startup
 from tpu_nb._worker.supervisor.environment import Environment
 from tpu_nb._worker.tasks import spawn
 
@@ -103,14 +104,14 @@ class Forks:
                     raise
                 return
             listener.listen(4096)
-            paths = variables.get("PYTHONPATH", "").split(os.pathsep)
+            config, paths = self._config, variables.get("PYTHONPATH", "").split(os.pathsep)
             others = [path for path in paths if not path.startswith(str(self._environment.workdir))]
             command = [str(self._environment.python), "-c", "from tpu_nb._worker.executor.forks import main; main()"]
             server = subprocess.Popen(
                 [
                     *command,
                     str(listener.fileno()),
-                    *(["jax"] if self._config.init_jax and self._config.preload_jax else []),
+                    *(startup(config.framework).preloads(config) if config.joins and config.preloads else []),
                 ],
                 cwd=self._environment.folder,  # so that none of the user's modules can stand in for one that we import
                 env={**variables, "PYTHONPATH": os.pathsep.join(others), EXECUTOR_VARIABLE: new_mark()},

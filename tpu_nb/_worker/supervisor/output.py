@@ -11,14 +11,15 @@ import json
 import os
 import select
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
 from tpu_nb._protocol import logformat, messages, wire
 from tpu_nb._protocol.contract import PAGER_KEY
-from tpu_nb._worker.frameworks.jax.errors import ABORT_WORDS, without_log_stamps
+from tpu_nb._worker.frameworks.jax.errors import ABORT_WORDS
 from tpu_nb._worker.frameworks.jax.gloo import BannerFilter
+from tpu_nb._worker.frameworks.signs import without_log_stamps
 from tpu_nb._worker.supervisor.bars import NestedBars
 
 _PIPE_SIZE = 1 << 20
@@ -43,29 +44,24 @@ class Log:
         self._count = 0
         self._lost = 0  # lines, since the last that could be written
         self.on_loss: Callable[[str], None] = lambda text: None
-        self.last: deque[tuple[float, str, str]] = deque(maxlen=_KEPT_LINES)  # time, stream, text
+        self.last: defaultdict[int | None, deque[tuple[float, str, str]]]  # by rank: time, stream, text
+        self.last = defaultdict(lambda: deque(maxlen=_KEPT_LINES))
 
     def begin_trial(self, key: str) -> None:
         self._trial = key
         self.last.clear()
 
-    def write_failure(self, lines: list[str]) -> None:
-        """The first line is marked, so that a viewer can find it whatever it says."""
-        self.write("stderr", [lines[0][:_LONGEST_LOG_LINE]], error=True)
-        if lines[1:]:
-            self.write("stderr", lines[1:])
-
-    def write(self, stream: str, lines: list[str], error: bool = False) -> None:
+    def write(self, stream: str, lines: list[str], error: bool = False, rank: int | None = None) -> None:
         if max(map(len, lines)) > _LONGEST_LOG_LINE:
             step = _LONGEST_LOG_LINE
             lines = [line[start : start + step] for line in lines for start in range(0, len(line) or 1, step)]
-        self.last.extend((time.time(), stream, line[:500]) for line in lines[-_KEPT_LINES:])
+        self.last[rank].extend((time.time(), stream, line[:500]) for line in lines[-_KEPT_LINES:])
         if self._lost and self._put("stderr", [f"[{self._lost:,} lines are missing here: they could not be written]"]):
             self._lost = 0
-        if self._lost or not self._put(stream, lines, error):
+        if self._lost or not self._put(stream, lines, error, rank):
             self._lost += len(lines)
 
-    def _put(self, stream: str, lines: list[str], error: bool = False) -> bool:
+    def _put(self, stream: str, lines: list[str], error: bool = False, rank: int | None = None) -> bool:
         records = logformat.encode_lines(
             lines,
             self._count,
@@ -75,6 +71,7 @@ class Log:
             time=time.time(),
             error=error,
             trial=self._trial,
+            rank=rank,
         )
         rest = memoryview(records)
         try:
@@ -90,6 +87,25 @@ class Log:
             return False
         self._count += len(lines)
         return True
+
+
+class RankLog:
+    """One executor's lines in its host's log."""
+
+    def __init__(self, whole: Log, rank: int | None) -> None:
+        self.whole, self._rank = whole, rank
+
+    def write(self, stream: str, lines: list[str]) -> None:
+        self.whole.write(stream, lines, rank=self._rank)
+
+    def write_failure(self, lines: list[str]) -> None:
+        """The first line is marked, so that a viewer can find it whatever it says."""
+        self.whole.write("stderr", [lines[0][:_LONGEST_LOG_LINE]], True, self._rank)
+        if lines[1:]:
+            self.write("stderr", lines[1:])
+
+    def last(self) -> list[tuple[float, str, str]]:
+        return list(self.whole.last[self._rank])
 
 
 def data_check(fd: int) -> Callable[[], object]:
@@ -234,7 +250,7 @@ class _Allowance:
 class Output:
     def __init__(
         self,
-        log: Log,
+        log: RankLog,
         tell_hub: Callable[[messages.Output, bytes], None],
         hosts: int,
         has_notebook: bool,

@@ -1,4 +1,4 @@
-"""One host: carries out the hub's orders, and relays between the hub and the executor."""
+"""Carries out the hub's orders for one executor, and relays between the two."""
 
 from __future__ import annotations
 
@@ -6,20 +6,21 @@ import asyncio
 import contextlib
 import os
 import socket
-from typing import assert_never
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, assert_never
 
 from tpu_nb._protocol import contract, environ, messages, wire
 from tpu_nb._protocol.contract import EXIT_RESTART, WorkerConfig
 from tpu_nb._protocol.environ import SUPERVISOR_VARIABLE
 from tpu_nb._protocol.tracebacks import frame_lines, headline
 from tpu_nb._worker.channel import Channel
-from tpu_nb._worker.frameworks.jax.startup import clear_chip_lock
+from tpu_nb._worker.frameworks.base import Seat, startup
 from tpu_nb._worker.processes import is_frozen
-from tpu_nb._worker.supervisor.bucket import probe
 from tpu_nb._worker.supervisor.child import Child
-from tpu_nb._worker.supervisor.environment import Environment, InstallError
+from tpu_nb._worker.supervisor.environment import Environment
 from tpu_nb._worker.supervisor.forks import Forks
-from tpu_nb._worker.supervisor.output import Log, Output
+from tpu_nb._worker.supervisor.output import Log, Output, RankLog
 from tpu_nb._worker.supervisor.reports import Reports
 from tpu_nb._worker.supervisor.transfers import Transfers
 from tpu_nb._worker.supervisor.usage import usage
@@ -30,18 +31,28 @@ _LINGER = 2.0
 _LAST_WORDS = 0.5  # seconds for the cause of a crash to reach the notebook and the ledger
 
 
+class Shared(NamedTuple):
+    """By all the supervisors of a host."""
+
+    host: int
+    log: Log
+    environment: Environment
+    forks: Forks
+    transfers: Transfers
+    leave: Callable[[int], None]  # all of them
+
+
 class Supervisor:
-    def __init__(self, config: WorkerConfig, host: int, log: Log) -> None:
-        self.host = host
+    def __init__(self, config: WorkerConfig, shared: Shared, local_rank: int) -> None:
         self._config = config
-        self._log = log
+        self._host, log, self._environment, self._forks, self._transfers, self._leave_together = shared
+        self._local_rank = local_rank
+        self.member = self._host * config.ranks_per_host + local_rank
+        self._log = RankLog(log, self.member if config.ranks_per_host > 1 else None)
+        self._startup = startup(config.framework)
         self._loop = asyncio.get_running_loop()
         self.exit_code: asyncio.Future[int] = self._loop.create_future()
-        self._environment = Environment(config, host)
-        self._transfers = Transfers(self._environment.workdir, self._environment.start)
-        self._forks = Forks(config, self._environment)
-        self._output = Output(log, self._tell, config.hosts, config.workload.takes_cells)
-        log.on_loss = lambda text: self._tell({"type": "notice", "text": text})
+        self._output = Output(self._log, self.tell, config.members, config.workload.takes_cells)
         self._hub: Channel | None = None
         self._hub_address = ""
         self._child: Child | None = None
@@ -50,7 +61,6 @@ class Supervisor:
         self._hopeless = False  # a host is gone, so no checkpoint can be finished
         self._reports: Reports | None = None
         self._untold: list[messages.HostToHub] = []  # until the hub is reached
-        spawn(self._install())
 
     async def serve(self, connection: socket.socket | Channel, hub_address: str) -> None:
         self._hub_address = f"[{hub_address}]" if ":" in hub_address else hub_address
@@ -59,23 +69,23 @@ class Supervisor:
         if isinstance(connection, socket.socket):
             await self._loop.create_connection(lambda: hub, sock=connection)
         self._hub = hub
-        hub.send(messages.HostHello(type="hello", role="host", host=self.host))
+        hub.send(messages.HostHello(type="hello", role="host", host=self.member, address=self._address))
         for message in self._untold:
-            self._tell(message)
+            self.tell(message)
         while hub.silence < self._config.timeouts.silence:
             await asyncio.sleep(wire.HEARTBEAT)
-            self._tell({"type": "beat"})
+            self.tell({"type": "beat"})
         if not hub.closed:
             self.leave(EXIT_RESTART)
 
     def terminate(self) -> None:
         """SIGTERM: the pod is being taken away."""
         self._terminating = True
-        self._tell({"type": "terminating"})
+        self.tell({"type": "terminating"})
         spawn(self._wind_down_and_leave())
 
     def crash(self, how: str) -> None:
-        self._tell({"type": "crashed", "how": how})
+        self.tell({"type": "crashed", "how": how})
         self._loop.call_later(_LAST_WORDS, self.leave, contract.EXIT_CRASHED)
 
     def leave(self, code: int) -> None:
@@ -106,7 +116,7 @@ class Supervisor:
             max(self._config.timeouts.peer, self._config.grace if still_there else 0), self.leave, EXIT_RESTART
         )
 
-    def _tell(self, header: messages.HostToHub, payload: wire.Buffer = b"", source: Channel | None = None) -> None:
+    def tell(self, header: messages.HostToHub, payload: wire.Buffer = b"", source: Channel | None = None) -> None:
         if self._hub:
             self._hub.send(header, payload, source)
         else:
@@ -117,7 +127,7 @@ class Supervisor:
             case "beat":
                 pass
             case "start":
-                spawn(self._start(header["port"], header.get("trial")))
+                spawn(self._start(header))
             case "stop":
                 spawn(self._stop(header["grace"], header["last"]))
             case "peer_lost":
@@ -129,15 +139,17 @@ class Supervisor:
             case "log":
                 self._log.write("stderr", header["lines"])
             case "where" | "vitals" if self._child and is_frozen(self._child.pid):
-                self._tell({"type": "answer", "question": header["question"], "answer": {"frozen": True}})
+                self.tell({"type": "answer", "question": header["question"], "answer": {"frozen": True}})
             case "write":
                 self._transfers.write(header, payload)
             case "transferred":
-                self._tell({"type": "answer", "question": header["question"], "answer": self._transfers.end(header)})
+                self.tell({"type": "answer", "question": header["question"], "answer": self._transfers.end(header)})
             case "list":
                 spawn(self._tell_listing(header))
             case "read":
                 spawn(self._tell_files(header))
+            case "exit" if header["code"]:
+                self._leave_together(header["code"])
             case "exit":
                 self.leave(header["code"])
             case "cell":
@@ -169,76 +181,76 @@ class Supervisor:
             if "tail" in message["details"]:
                 message["details"]["tail"] = self._output.tail()
             self._log.write_failure("\n".join([headline(error), *frame_lines(error)]).split("\n"))
-        self._tell(message, payload, self._child.channel)
+        self.tell(message, payload, self._child.channel)
 
     async def _tell_usage(self, question: int) -> None:
         answer = await usage(self._child.pid if self._child else None)
-        self._tell({"type": "answer", "question": question, "answer": answer})
+        self.tell({"type": "answer", "question": question, "answer": answer})
 
     async def _tell_listing(self, request: messages.ListFiles) -> None:
         answer = await asyncio.to_thread(self._transfers.list, request["path"])
-        self._tell({"type": "answer", "question": request["question"], "answer": answer})
+        self.tell({"type": "answer", "question": request["question"], "answer": answer})
 
     async def _tell_files(self, request: messages.ReadFiles) -> None:
         head, pieces = await asyncio.to_thread(self._transfers.read, request)
         for frame in wire.cut_message({"type": "value", "id": request["id"], **head}, pieces):
-            self._tell(*frame)
+            self.tell(*frame)
 
-    async def _install(self) -> None:
-        bucket, storage = self._config.bucket, self._config.storage
-        try:
-            if bucket and storage and self.host == 0 and (warning := await asyncio.to_thread(probe, bucket, storage)):
-                self._log.write("stderr", [warning])
-            await self._environment.prepare(self._log, lambda text: self._tell({"type": "note", "text": text}))
-            self._reports = Reports(self._environment.reports, self._tell)
-            self._forks.start_server(self._variables(port=0))
-        except (InstallError, OSError) as error:
-            self._tell({"type": "failed", "text": str(error)})
-        else:
-            self._tell({"type": "installed"})
+    def listen_to_reports(self) -> None:
+        self._reports = Reports(self._reports_pipe, self.tell)
 
-    def _variables(self, port: int) -> dict[str, str]:
+    def variables(self, port: int, addresses: list[str]) -> dict[str, str]:
         config = self._config
-        variables = {
+        seat = Seat(self._host, self._local_rank, f"{self._hub_address}:{port}", addresses)
+        return {
+            **self._startup.variables(config, seat),
             **self._environment.variables(),
-            environ.COORDINATOR_VARIABLE: f"{self._hub_address}:{port}",
-            environ.HOST_VARIABLE: str(self.host),
+            **self._startup.overrides(config, seat),
+            environ.ADDRESS_VARIABLE: self._address,
+            environ.COORDINATOR_VARIABLE: seat.coordinator,
+            environ.HOST_VARIABLE: str(self._host),
             environ.HOSTS_VARIABLE: str(config.hosts),
+            environ.MEMBER_VARIABLE: str(self.member),
+            environ.REPORTS_VARIABLE: str(self._reports_pipe),
             SUPERVISOR_VARIABLE: str(os.getpid()),
         }
-        if not config.own_machine:
-            variables[environ.ADDRESS_VARIABLE] = environ.LOOPBACK
-        return variables
 
-    async def _start(self, port: int, trial: messages.TrialStart | None) -> None:
+    @property
+    def _address(self) -> str:
+        return os.environ[environ.ADDRESS_VARIABLE] if self._config.own_machine else environ.LOOPBACK
+
+    @property
+    def _reports_pipe(self) -> Path:
+        return self._environment.folder / f"reports-{self._local_rank}"
+
+    async def _start(self, order: messages.Start) -> None:
         async with self._turn:
-            if self._config.own_machine:
-                clear_chip_lock()
-            child = Child(self._output, self._from_executor)
+            child = Child(self._output, self._from_executor, self._startup.SIGTERM_GOES_TO_ALL)
             try:
-                if trial:
-                    self._log.begin_trial(trial["key"])
-                    await asyncio.to_thread(self._environment.begin_trial, trial["folder"])
-                await child.start(self._forks, self._variables(port), self._begin())
+                await self._environment.make_ready(order["port"], order.get("trial"), self._log.whole)
+                await child.start(self._forks, self.variables(order["port"], order.get("addresses", [])), self._begin())
             except OSError as error:
-                cause = "Python died while it imported IPython and JAX" if isinstance(error, ConnectionError) else error
-                self._tell({"type": "failed", "text": f"{cause}. The image, or pip=, may have a broken package."})
+                died = f"Python died while it imported IPython and {self._startup.TITLE}"
+                cause = died if isinstance(error, ConnectionError) else error
+                self.tell({"type": "failed", "text": f"{cause}. The image, or pip=, may have a broken package."})
                 return
             self._child = child
         death = await child.death()
         if death and not self._terminating:
             self._log.write_failure([f"Python {death}."])
-            self._tell({"type": "died", "how": death, "tail": self._output.tail()})
+            self.tell({"type": "died", "how": death, "tail": self._output.tail()})
 
     def _begin(self) -> messages.Begin:
         config = self._config
         declared = [*config.pip, *config.constraints, *(f"{name}[default,train]" for name in config.workload.packages)]
+        declared += self._startup.preloads(config)
         return {
             "type": "begin",
             # A detached job's first step says whether to join: a command line does so by itself.
-            "init_jax": config.init_jax and config.workload.takes_cells,
+            "joins": config.joins and config.workload.takes_cells,
+            "has_siblings": config.ranks_per_host > 1,
             "folder": config.folder,
-            "declared": declared if config.borrows and self.host == 0 else None,
+            "declared": declared if config.borrows and self.member == 0 else None,
         }
 
     async def _stop(self, grace: float, last: bool) -> None:
@@ -250,4 +262,4 @@ class Supervisor:
             if self._reports:
                 self._reports.flush()
             unfetched = self._transfers.unfetched() if last else []
-            self._tell({"type": "stopped", "gone": gone, "log": list(self._log.last), "unfetched": unfetched})
+            self.tell({"type": "stopped", "gone": gone, "log": self._log.last(), "unfetched": unfetched})

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from tpu_nb._worker.units import canonical
 
-_ALWAYS_THERE = {"jax", "jaxlib", "numpy", "IPython", "cloudpickle", "tpu_nb", "pip", "__main__"}
+_ALWAYS_THERE = {"numpy", "IPython", "cloudpickle", "tpu_nb", "pip", "__main__"}
 _REQUIREMENT = re.compile(r"['\"]?([A-Za-z0-9][\w.-]*)\s*(?:\[([^\]]*)\])?")
 _EXTRA = re.compile(r"""extra\s*==\s*["']([^"']+)""")
 
@@ -19,7 +19,7 @@ _EXTRA = re.compile(r"""extra\s*==\s*["']([^"']+)""")
 class Borrowed:
     def __init__(self, declared: list[str], host_folder: str) -> None:
         """`declared` are the requirements that a real host would install."""
-        self._declared = ["jax", "ipython", "cloudpickle", *declared]
+        self._declared = ["ipython", "cloudpickle", *declared]
         self._host_folder = host_folder
         self._judged = {*_ALWAYS_THERE, *sys.stdlib_module_names}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import importlib.util
 import itertools
 import json
@@ -14,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from tpu_nb._protocol import facts, wire
+from tpu_nb._protocol.environ import COORDINATOR_VARIABLE
 
 _FEW = 64  # files, which can be looked at after every cell
 _MOST_TIME = 0.02  # for more, the share of the time that looking may take
@@ -59,6 +61,26 @@ class Files:
             self._sent[str(path)] = _stamp(str(path))
             self._others.pop(str(path), None)
         self._forget_caches(changed)
+        return changed
+
+    def once_for_all_ranks(self, cell: str, update: Callable[[], set[str]]) -> set[str]:
+        """The first to come writes the files. A later one must not, since the cell may be using them by then."""
+        this = [cell, os.environ[COORDINATOR_VARIABLE]]  # which tells these Pythons from earlier ones
+        with open(self._root.with_name("last-update.json"), "a+") as last:
+            fcntl.flock(last, fcntl.LOCK_EX)
+            last.seek(0)
+            if (done := json.loads(last.read() or "[null]"))[0] != this:
+                done = [this, sorted(update()), self._sent]
+                last.truncate(0)
+                json.dump(done, last)
+                return set(done[1])
+        changed, sent = set(done[1]), done[2]
+        # What a cell has altered, this rank has yet to notice for itself.
+        self._sent = {path: stamp if path in changed else self._sent.get(path, stamp) for path, stamp in sent.items()}
+        for path in changed:
+            self._others.pop(path, None)
+            linecache.cache.pop(path, None)
+        importlib.invalidate_caches()
         return changed
 
     def watch(self, path: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import site
 import sys
@@ -19,12 +20,13 @@ from tpu_nb._worker.executor.project.source import read_uses
 
 
 class Project:
-    def __init__(self, root: Path, start: Path, shell: Any, notice: Callable[[str], None]) -> None:
-        """`root` holds all that is sent, and cells begin in `start`."""
+    def __init__(self, root: Path, start: Path, shell: Any, notice: Callable[[str], None], is_shared: bool) -> None:
+        """`root` holds all that is sent, and cells begin in `start`. The ranks of a host share them."""
         self._root, self._start = root, start
         self._shell = shell
         self._notice = notice
         self._files = Files(root, start, notice)
+        self._is_shared = is_shared
         self._importer = Importer(str(root), self._files.watch)
         self._reloader = Reloader(self._importer, shell.user_ns, shell.user_ns_hidden, notice)
         self._borrowed: Borrowed | None = None
@@ -46,10 +48,11 @@ class Project:
         self._path_files = self._find_path_files()
         self._borrowed = None if declared is None else Borrowed(declared, f"{self._root.parent}/")
 
-    def update(self, work: facts.Work, contents: Sequence[wire.Buffer]) -> None:
+    def update(self, work: facts.Work, contents: Sequence[wire.Buffer], cell: str) -> None:
         if not work.keys() & {"files", "deleted", "import_from", "uploaded"}:
             return
-        changed = self._files.update(work.get("files", []), contents, work.get("deleted", []))
+        update = functools.partial(self._files.update, work.get("files", []), contents, work.get("deleted", []))
+        changed = self._files.once_for_all_ranks(cell, update) if self._is_shared else update()
         self._reloader.note_changed(changed | (self._files.altered(surely=True)[0] if work.get("uploaded") else set()))
         if (folders := work.get("import_from", self._folders)) != self._folders:
             self._import_from(folders)

@@ -18,7 +18,7 @@ from tpu_nb._worker import objects
 from tpu_nb._worker.executor.project import effects
 from tpu_nb._worker.executor.project.imports import Importer, state_of
 from tpu_nb._worker.executor.project.successors import Successors
-from tpu_nb._worker.frameworks.jax.devices import forget_compiled
+from tpu_nb._worker.frameworks.base import current
 from tpu_nb._worker.units import listed
 
 _MISSING = object()
@@ -67,7 +67,7 @@ class Reloader:
             _unload(name)
         if not successors:
             return {}
-        forget_compiled()
+        current().forget_compiled()
         packages = {name for name in loaded if any(other.startswith(f"{name}.") for other in sys.modules)}
         failures: dict[str, BaseException] = {}
         try:

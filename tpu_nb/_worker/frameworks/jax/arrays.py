@@ -4,46 +4,17 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterable, Mapping
-from difflib import get_close_matches
 from typing import Any
 
 from tpu_nb._worker import objects
-from tpu_nb._worker.frameworks.jax.paths import follow
 from tpu_nb._worker.values import TravelError
 
 _READY_PATIENCE = 2.0
 
 
-def look_up(names: Iterable[str], namespace: Mapping[str, Any]) -> dict[str, Any]:
-    try:
-        return {name: namespace[name] if name.isidentifier() else follow(name, namespace) for name in names}
-    except KeyError as missing:
-        name = missing.args[0]
-        close = get_close_matches(name, [known for known in list(namespace) if not known.startswith("_")], 1)
-        advice = f"Did you mean `{close[0]}`?" if close else "Set it in a %%tpu cell first."
-        raise TravelError(f"`{name}` is not defined there. {advice}") from None
-
-
 def is_array(value: Any) -> bool:
     jax = sys.modules.get("jax")
     return jax is not None and type(value) not in objects.ATOMS and isinstance(value, jax.Array)
-
-
-def array_paths(values: Mapping[str, Any]) -> dict[int, str]:
-    """For each array that the values hold, by its id: how the user would write it, which is the same on each host."""
-    paths: dict[int, str] = {}
-    for name, value in values.items() if "jax" in sys.modules else ():
-        for path, array in objects.find(name, value, is_array):
-            paths.setdefault(id(array), path)
-    return paths
-
-
-def holds_arrays(names: Iterable[str], namespace: Mapping[str, Any]) -> bool:
-    try:
-        return any(next(objects.find(*it, is_array), None) for it in look_up(names, namespace).items())
-    except TravelError:  # the pull will say so
-        return False
 
 
 def readable(array: Any, path: str) -> tuple[Any, str | None]:

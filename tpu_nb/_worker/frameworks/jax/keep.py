@@ -1,21 +1,17 @@
-"""Carries variables over a restart in a file on each host, so that no shard crosses the network."""
+"""JAX's arrays and devices across a restart."""
 
 from __future__ import annotations
 
-import io
-import os
+import functools
 import pickle
 import sys
-import threading
-from pathlib import Path
-from typing import IO, Any
+from collections.abc import Callable
+from typing import Any
 
-import cloudpickle
-
-from tpu_nb._worker import by_name, objects
+from tpu_nb._worker import objects
 from tpu_nb._worker.frameworks.jax import private
-from tpu_nb._worker.frameworks.jax.arrays import array_paths, is_array, look_up, readable, shard_bounds, shard_bytes
-from tpu_nb._worker.values import TravelError, defined_in_a_cell, main_object
+from tpu_nb._worker.frameworks.jax.arrays import is_array, readable, shard_bounds, shard_bytes
+from tpu_nb._worker.frameworks.keeping import Kept, Reduce
 
 # For the pickle being loaded. Process indices, and with them device ids, can change at a restart.
 _processes: list[int] = []  # each host's index now
@@ -23,96 +19,33 @@ _same_chip: dict[Any, Any] = {}  # for the device that has a saved id, the one t
 _misplaced: dict[int, tuple[Any, Any]] = {}  # by id: an array that lies on the saved chips, and its saved sharding
 
 
-class _Keeper(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: IO[bytes], paths: dict[int, str], processes: list[int], with_data: bool) -> None:
-        super().__init__(file, protocol=5)
-        self._paths, self._processes, self._with_data = paths, processes, with_data
-        self.name = ""
-        self.classes_by_name = True
+class JaxKept(Kept):
+    def _reducer(self, processes: list[int], with_data: bool) -> Reduce:
+        return functools.partial(_reduce, processes, with_data)
 
-    def reducer_override(self, value: Any) -> Any:
-        if is_array(value):
-            return self._reduce_array(value)
-        if (reduced := by_name.reduce(value)) is not NotImplemented:
-            return reduced
-        if (jax := sys.modules.get("jax")) and isinstance(value, jax.Device):
-            siblings = jax.local_devices(value.process_index, value.platform)
-            return _device, (
-                value.id,
-                self._processes.index(value.process_index),
-                siblings.index(value),
-                value.platform,
-            )
-        if self.classes_by_name and isinstance(value, type) and defined_in_a_cell(value):
-            file = io.BytesIO()
-            by_value = _Keeper(file, self._paths, self._processes, self._with_data)
-            by_value.classes_by_name = False
-            by_value.dump(value)
-            return main_object, (value.__name__, file.getvalue())
-        return super().reducer_override(value)
-
-    def _reduce_array(self, array: Any) -> Any:
-        data, key_impl = readable(array, self._paths.get(id(array), self.name))
-        pieces: dict[Any, pickle.PickleBuffer] = {}  # replicas are stored once
-        shards = []
-        for shard in data.addressable_shards if self._with_data else ():
-            bounds = shard_bounds(shard, data.shape)
-            if bounds not in pieces:
-                pieces[bounds] = pickle.PickleBuffer(shard_bytes(shard))
-            shards.append((shard.device, bounds))
-        return _array, (data.shape, data.dtype, data.sharding, data.committed, key_impl, shards, pieces, data.weak_type)
-
-
-class Kept:
-    """The file stays until a later cell shows that the notebook knows of the restore, which it may else repeat."""
-
-    def __init__(self, file: Path, namespace: dict[str, Any]) -> None:
-        self._file = file
-        self._namespace = namespace
-        self._restored = False
-        self._saving = threading.Lock()  # an interrupted restart leaves its thread at work
-
-    def save(self, names: list[str], processes: list[int], *, write: bool) -> str | None:
-        """Returns what prevents it, if anything. Without `write`, it only checks."""
-        if not write:
-            return self._dump(names, processes, None)
-        with self._saving:
-            self._restored = False
-            return self._dump(names, processes, self._file)
-
-    def restore(self, processes: list[int]) -> None:
+    def _arrive(self, load: Callable[[], dict[str, Any]], processes: list[int]) -> dict[str, Any]:
         _processes[:] = processes
         try:
-            with open(self._file, "rb") as source:
-                unpickler = pickle.Unpickler(source)
-                values = {name: unpickler.load() for name in unpickler.load()}
-            self._namespace.update({name: _on_saved_ids(name, value) for name, value in values.items()})
+            return {name: _on_saved_ids(name, value) for name, value in load().items()}
         finally:
             _misplaced.clear()
-        self._restored = True
 
-    def discard_if_restored(self) -> None:
-        if self._restored:
-            with self._saving:
-                if self._restored:
-                    self._file.unlink(missing_ok=True)
-                self._restored = False
 
-    def _dump(self, names: list[str], processes: list[int], file: Path | None) -> str | None:
-        name = ""
-        try:
-            values = look_up(names, self._namespace)
-            with open(file or os.devnull, "wb") as output:
-                keeper = _Keeper(output, array_paths(values), processes, with_data=file is not None)
-                keeper.dump(names)
-                for name, value in values.items():
-                    keeper.name = name
-                    keeper.dump(value)
-        except TravelError as error:
-            return str(error)
-        except Exception as error:
-            return f"`{name}` cannot be saved: {error}."
-        return None
+def _reduce(processes: list[int], with_data: bool, value: Any, path: str) -> Any:
+    if (jax := sys.modules.get("jax")) and isinstance(value, jax.Device):
+        siblings = jax.local_devices(value.process_index, value.platform)
+        return _device, (value.id, processes.index(value.process_index), siblings.index(value), value.platform)
+    if not is_array(value):
+        return NotImplemented
+    data, key_impl = readable(value, path)
+    pieces: dict[Any, pickle.PickleBuffer] = {}  # replicas are stored once
+    shards = []
+    for shard in data.addressable_shards if with_data else ():
+        bounds = shard_bounds(shard, data.shape)
+        if bounds not in pieces:
+            pieces[bounds] = pickle.PickleBuffer(shard_bytes(shard))
+        shards.append((shard.device, bounds))
+    return _array, (data.shape, data.dtype, data.sharding, data.committed, key_impl, shards, pieces, data.weak_type)
 
 
 def _on_saved_ids(name: str, value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import time
 from collections import Counter
@@ -13,18 +12,15 @@ from tpu_nb._protocol import wire
 from tpu_nb._protocol.wording import a_or_an
 from tpu_nb._worker import objects
 from tpu_nb._worker.frameworks.jax.arrays import is_array
-from tpu_nb._worker.frameworks.jax.paths import follow
+from tpu_nb._worker.frameworks.variables import example_in, follow
 from tpu_nb._worker.values import TravelError
 
 _LOOKS = 20
 
 
 def describe(name: str, namespace: Mapping[str, Any]) -> wire.Header:
-    """Every host knows the whole of a global array's layout. A row is a process, an index, a position and a shard."""
-    try:
-        value = _find(name, namespace)
-    except TravelError as problem:
-        return {"problem": str(problem)}
+    """Every host knows the whole of a global array's layout."""
+    value = _find(name, namespace)
     array: Any = value if is_array(value) else None
     mesh: Any = value if array is None else getattr(array.sharding, "mesh", None)
     positions = (
@@ -46,12 +42,12 @@ def describe(name: str, namespace: Mapping[str, Any]) -> wire.Header:
 
 
 def _find(name: str, namespace: Mapping[str, Any]) -> Any:
-    first = _array_or_mesh(name, follow(name, namespace))
+    first = _array_or_mesh(name, follow(name, namespace, is_array))
     if not is_array(first) or not first.is_deleted():
         return first
     for _ in range(_LOOKS):  # a running loop donates its arrays, and binds their successors a moment later
         time.sleep(0.05)
-        if (successor := _array_or_mesh(name, follow(name, namespace))) is not first:
+        if (successor := _array_or_mesh(name, follow(name, namespace, is_array))) is not first:
             return successor  # it may be donated too by now, but still knows its layout
     raise TravelError(f"`{name}` was donated to a computation or deleted, so no chip holds it.")
 
@@ -65,6 +61,5 @@ def _array_or_mesh(name: str, value: Any) -> Any:
         raise TravelError(f"`{name}` is a tracer that leaked from a jitted function, so no chip holds it.")
     if jax and isinstance(value, jax.Array | jax.sharding.Mesh):
         return value
-    path = re.sub(r"\['([A-Za-z_]\w*)'\]", r".\1", arrays[0][0]) if arrays else ""
-    example = f", such as `{path}`" if path else ""
+    example = example_in(name, value, is_array)
     raise TravelError(f"`{name}` is {a_or_an(type(value).__name__)}. Name a JAX array or a Mesh{example}.")

@@ -6,39 +6,14 @@ import math
 import sys
 from typing import Any
 
-from tpu_nb._worker import objects
 from tpu_nb._worker.frameworks.jax.arrays import is_array, readable, shard_bounds
 
-# These read no data, so they are asked of the array itself.
-ABOUT_THE_WHOLE = {"shape", "dtype", "ndim", "size", "nbytes", "sharding", "aval", "addressable_shards", "devices"}
 
-
-def with_local_parts(value: Any, name: str, notes: dict[str, None], inside: bool = True) -> Any:
-    """Also `inside` lists, tuples and dicts. `notes` gets a line for each array of which this is not the whole."""
-    if _is_global(value):
-        return _local_part(value, name, notes)
-    if inside and isinstance(value, list | tuple | dict) and holds_global(value):
-        tree = sys.modules["jax"].tree_util
-        return tree.tree_map_with_path(
-            lambda path, it: _local_part(it, name + tree.keystr(path), notes) if _is_global(it) else it, value
-        )
-    return value
-
-
-def holds_global(value: Any) -> bool:
-    return _is_global(value) or next(objects.find("", value, _is_global), None) is not None
-
-
-def brief(value: Any) -> str | None:
-    """For an array, words that need none of its data."""
-    return f"Array({value.dtype}{list(value.shape)})" if is_array(value) else None
-
-
-def _is_global(value: Any) -> bool:
+def is_spread(value: Any) -> bool:
     return is_array(value) and not isinstance(value, sys.modules["jax"].core.Tracer) and not value.is_fully_addressable
 
 
-def _local_part(array: Any, name: str, notes: dict[str, None]) -> Any:
+def local_part(array: Any, name: str, notes: dict[str, None]) -> Any:
     import numpy as np
 
     data, key_impl = readable(array, name)

@@ -22,7 +22,6 @@ class PendingWork:
 
     @contextlib.contextmanager
     def over_a_while(self) -> Iterator[facts.Look]:
-        """Fills in its result at the end, if some work has been pending all the while."""
         look: facts.Look = {}
         # Weakly, since a loop's old results would fill the devices. JAX lists the newest first.
         arrays = sys.modules["jax"].live_arrays() if private.backend_is_open() else []

@@ -13,7 +13,6 @@ from tpu_nb._protocol.contract import TRACE_NAME
 
 @contextlib.contextmanager
 def traced(namespace: dict[str, Any], scratch: Path) -> Iterator[None]:
-    """Leaves the trace's files, by their endings, in a variable for the notebook to pull."""
     import jax
 
     options = jax.profiler.ProfileOptions()

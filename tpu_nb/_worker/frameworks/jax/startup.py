@@ -1,33 +1,37 @@
-"""What JAX and libtpu need before Python starts: packages, variables, and chips that are free."""
+"""What JAX needs before Python starts: packages and variables."""
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from tpu_nb._protocol.contract import WorkerConfig
+from tpu_nb._worker.frameworks import chips
+from tpu_nb._worker.frameworks.base import Seat
 
-_LIBTPU_LOCK = "/tmp/libtpu_lockfile"
-_CHIPS_BUSY = ("already in use by", "Device or resource busy")
+TITLE = "JAX"
+SIGTERM_GOES_TO_ALL = True
 
 
-def requirements(present: str | None, pin: str | None) -> list[str]:
-    """Given the image's version and the notebook's. With no `pin`, the user's `pip=` chooses."""
-    if present and (not _wants_tpu() or importlib.util.find_spec("libtpu")):
+def requirements(config: WorkerConfig, chosen: set[str], present: Callable[[str], str | None]) -> list[str]:
+    """The host's own version, or else the notebook's."""
+    pin, version = config.pins["jax"], present("jax")
+    if config.replaces_jax and version != pin:
+        version = None
+    if version and (not chips.are_wanted() or importlib.util.find_spec("libtpu")):
         return []
-    if pin is None:
-        return ["jax[tpu]"] if _wants_tpu() else []
-    return [f"jax{'[tpu]' if _wants_tpu() else ''}=={present or pin}"]
+    if "jax" in chosen:
+        return ["jax[tpu]"] if chips.are_wanted() else []
+    return [f"jax{'[tpu]' if chips.are_wanted() else ''}=={version or pin}"]
 
 
-def variables(config: WorkerConfig) -> dict[str, str]:
-    """Defaults, which the user's `env=` overrides."""
+def variables(config: WorkerConfig, seat: Seat) -> dict[str, str]:
     defaults = {}
     if config.storage:
         defaults["JAX_COMPILATION_CACHE_DIR"] = str(Path(config.storage).with_name(".jax-cache"))
-    if not _wants_tpu():
+    if not chips.are_wanted():
         defaults["JAX_NUM_CPU_DEVICES"] = str(config.devices_per_host)
         # XLA has a thread for each core or device. Launches that wait their turn hold threads too, so with few
         # cores a loop of collectives deadlocks after some dozens of steps.
@@ -35,21 +39,9 @@ def variables(config: WorkerConfig) -> dict[str, str]:
     return defaults
 
 
-def keep_off_the_chips() -> None:
-    """Only one process of a host can have them."""
-    os.environ["JAX_PLATFORMS"] = "cpu"
+def overrides(config: WorkerConfig, seat: Seat) -> dict[str, str]:
+    return {}
 
 
-def clear_chip_lock() -> None:
-    """A killed executor leaves it, and libtpu then refuses to start."""
-    with contextlib.suppress(OSError):
-        os.unlink(_LIBTPU_LOCK)
-
-
-def says_chips_are_busy(failure: str) -> bool:
-    """Whether libtpu failed because an old process still holds them."""
-    return any(sign in failure for sign in _CHIPS_BUSY)
-
-
-def _wants_tpu() -> bool:
-    return os.environ.get("JAX_PLATFORMS", "").lower().startswith("tpu")
+def preloads(config: WorkerConfig) -> list[str]:
+    return ["jax"]

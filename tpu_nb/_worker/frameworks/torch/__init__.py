@@ -1,0 +1,1 @@
+"""PyTorch with one executor for each device: TorchTPU on chips, and Gloo on CPUs."""
