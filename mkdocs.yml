@@ -29,7 +29,7 @@ nav:
 - index.md
 - glossary.md
 - Tutorials: []  # the hooks fill this in
-- Working: [cells.md, porting.md, projects.md, debugging.md, files.md, jobs.md, sweeps.md, usage.md, terminal.md, multislice.md, pytorch.md, ray.md, storage.md, views.md, logs.md, threads.md, verdicts.md, faults.md, troubleshooting.md]
+- Working: [cells.md, porting.md, projects.md, debugging.md, files.md, jobs.md, sweeps.md, usage.md, terminal.md, multislice.md, pytorch.md, serving.md, ray.md, storage.md, views.md, logs.md, threads.md, verdicts.md, faults.md, troubleshooting.md]
 - Clusters: [clusters.md, here.md, ssh.md, tpu-vms.md, new-cluster.md, gke.md, shapes.md, kueue.md, dynamic-slicing.md]
 - Notebooks: [colab.md, workbench.md, binder.md, batch.md]
 - Reference: [api.md, benchmarks.md, architecture.md, test-cluster.md, contributing.md]

@@ -13,6 +13,7 @@ import papermill
 
 from tests.places import CPU, ROOT
 from tests.pytorch import software
+from tests.serving import engine
 from tpu_nb._model.spec import current_user
 
 NOTEBOOKS = ROOT / "notebooks"
@@ -50,7 +51,7 @@ def code_cells(path):
 
 
 def variables_for(path):
-    return os.environ | (software.variables() if 'framework=\\"torch' in path.read_text() else {})
+    return os.environ | {"10": software.variables, "11": engine.variables}.get(name_of(path)[:2], dict)()
 
 
 def nbval(path, folder):

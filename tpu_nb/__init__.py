@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tpu_nb._api.estimate import estimate
     from tpu_nb._api.job import Job
     from tpu_nb._api.offers import offers
+    from tpu_nb._api.service import Service
     from tpu_nb._api.slice import Slice
     from tpu_nb._api.sweep import Sweep
     from tpu_nb._hardware import Shape
@@ -33,6 +34,7 @@ __all__ = [
     "Cluster",
     "Job",
     "Result",
+    "Service",
     "Shape",
     "Slice",
     "Sweep",
@@ -54,6 +56,7 @@ _HOMES = {
     "Job": "_api.job",
     "Cell": "_session.background",
     "Result": "_session.cells",
+    "Service": "_api.service",
     "Slice": "_api.slice",
     "Sweep": "_api.sweep",
 }

@@ -54,6 +54,7 @@ def test_tutorial_gives_its_saved_outputs(path, request, tmp_path):
         ("07c", ["'devices': 8", "'slope': 3.0", "[host 0] 4 of 8 devices\n[host 1] 4 of 8 devices\n"]),
         ("08", ["The best rate is 1.0"]),
         ("09", ["../data/train.npy", "is listed in .gitignore", "loss 0.0\n", "The same loss as live: True"]),
+        ("11", ["Paris", "is ready", "It is paused", "--tensor-parallel-size=4"]),
         ("10", ["one process: True\nThe same predictions: True", "step 6. The same loss as one process: True"]),
     ],
 )

@@ -74,7 +74,7 @@ def test_ctrl_c_leaves_the_job_and_cancel_ends_only_mine(sh, local, tmp_path, mo
         ("TPU_NB_CLUSTER=nonsense tpu-nb jobs", 1, "is not a cluster"),
         ("tpu-nb submit --shape v9 a.py", 1, "v9"),
         ("tpu-nb submit --shape v5e-4 a.py", 1, "There is no script"),
-        ("tpu-nb submit a.py", 2, "--shape"),
+        ("tpu-nb submit a.py", 1, "shape"),
         ("tpu-nb submit --shape v5e-4 a.py --rate 1", 2, "after --"),
         ("tpu-nb cancel", 2, "--all"),
     ],

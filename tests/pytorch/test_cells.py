@@ -54,11 +54,12 @@ def test_a_last_value_runs_no_collective_and_is_not_taken_for_the_whole(tpu, cap
 
 
 def test_the_views_know_ranks_and_nothing_opens_jax(tpu):
-    assert "8 shards on 8 devices" in repr(picture := tpu.topology(of="x"))
+    picture, view = tpu.topology(of="x"), tpu.health()
+    assert "8 shards on 8 devices" in repr(picture)
     layout = picture._feed.latest.layout
     assert layout.shards == {(h, d): ((2 * h, 2 * h + 2), (2 * d, 2 * d + 2)) for h in range(2) for d in range(4)}
     assert "data 2 × model 4" in repr(tpu.topology(of="mesh"))
-    assert "host 1" in repr(view := tpu.health()).lower() or "0, 1" in repr(view)
+    view.refresh()
     health = view._feed.latest
     assert [host.host for host in health.hosts] == [0, 1] and all(host.memory > 4e8 for host in health.hosts)
     with pytest.raises(RemoteError, match="ZeroDivisionError"):

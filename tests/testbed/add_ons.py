@@ -1,4 +1,4 @@
-"""The real Kueue and KubeRay controllers, which run beside the control plane for the tests that ask for them."""
+"""The real Kueue, KubeRay and LeaderWorkerSet controllers. They run beside the control plane, on request."""
 
 import shutil
 from pathlib import Path
@@ -6,12 +6,13 @@ from pathlib import Path
 from . import webhooks
 from .access import Refused
 from .crds import CRDS
-from .install import ADD_ONS, program
+from .install import ADD_ONS, LWS, program
 from .util import run, wait_for
 
-KUEUE_PORT = 9445
-GROUPS = {"kueue": "kueue.x-k8s.io", "kuberay": "ray.io"}
+KUEUE_PORT, LWS_PORT = 9445, 9446
+GROUPS = {"kueue": "kueue.x-k8s.io", "kuberay": "ray.io", "lws": "leaderworkerset.x-k8s.io"}
 _PROBES = {"kueue": "/apis/kueue.x-k8s.io/v1beta2/workloads", "kuberay": "/apis/ray.io/v1/rayjobs"}
+_PROBES["lws"] = "/apis/leaderworkerset.x-k8s.io/v1/leaderworkersets"
 _KUEUE_HOOKS = {
     "jobsets": ("jobset.x-k8s.io", "jobset-x-k8s-io-v1alpha2-jobset"),
     "rayjobs": ("ray.io", "ray-io-v1-rayjob"),
@@ -24,8 +25,9 @@ _KUEUE_HOOKS = {
 def install(name, folder, admin, kubeconfig):
     """Returns the controller's command."""
     kubectl = [program("kubectl"), "--kubeconfig", kubeconfig, "--cache-dir=/run/kubectl"]
-    run(*kubectl, "create", "--validate=false", "-f", ADD_ONS / f"{name}-crds")
-    kinds = len(list((ADD_ONS / f"{name}-crds").iterdir()))
+    crds = (LWS if name == "lws" else ADD_ONS) / f"{name}-crds"
+    run(*kubectl, "create", "--validate=false", "-f", crds)
+    kinds = len(list(crds.iterdir()))
 
     def is_discoverable():  # a controller that misses one kind exits
         return len(run(*kubectl, "api-resources", f"--api-group={GROUPS[name]}", "-o", "name").split()) == kinds
@@ -35,12 +37,17 @@ def install(name, folder, admin, kubeconfig):
         flags = ["--enable-leader-election=false", "--metrics-addr=0", "--health-probe-bind-address=127.0.0.1:8083"]
         flags.append("--use-kubernetes-proxy")  # it runs outside the cluster, where Services have no names
         return [ADD_ONS / "ray-operator", f"--kubeconfig={kubeconfig}", *flags]
-    return _kueue(folder, admin, kubeconfig)
+    return (_lws if name == "lws" else _kueue)(folder, admin, kubeconfig)
 
 
 def is_working(name, admin):
     if name == "kuberay":
         return True  # it has no webhook, so nothing is refused before it is up
+    if name == "lws":
+        group = {"workerTemplate": {"spec": {"containers": [{"name": "probe", "image": "probe"}]}}}
+        probe = {"apiVersion": f"{GROUPS[name]}/v1", "kind": "LeaderWorkerSet", "metadata": {"name": "probe"}}
+        path = f"/apis/{GROUPS[name]}/v1/namespaces/default/leaderworkersets?dryRun=All"
+        return admin.succeeds("POST", path, probe | {"spec": {"leaderWorkerTemplate": group}})
     api = "/apis/kueue.x-k8s.io/v1beta2"
     probe = {"apiVersion": api.removeprefix("/apis/"), "kind": "ResourceFlavor", "metadata": {"name": "probe"}}
     return admin.succeeds("POST", f"{api}/resourceflavors?dryRun=All", probe)
@@ -70,6 +77,25 @@ def _drop_finalizers(admin, crd):
     for item in items:
         space = f"/namespaces/{item['metadata']['namespace']}" if "namespace" in item["metadata"] else ""
         admin.succeeds("PATCH", f"{api}{space}/{plural}/{item['metadata']['name']}", {"metadata": {"finalizers": None}})
+
+
+def _lws(folder, admin, kubeconfig):
+    members = {"matchExpressions": [{"key": "leaderworkerset.sigs.k8s.io/name", "operator": "Exists"}]}
+    for collection, verb in ((webhooks.MUTATING, "mutate"), (webhooks.VALIDATING, "validate")):
+        path, plural = f"/{verb}-leaderworkerset-x-k8s-io-v1-leaderworkerset", "leaderworkersets"
+        sets = webhooks.webhook(folder, "sets.lws.io", LWS_PORT, path, GROUPS["lws"], plural, ["CREATE", "UPDATE"])
+        pods = webhooks.webhook(folder, "pods.lws.io", LWS_PORT, f"/{verb}--v1-pod", "", "pods", objectSelector=members)
+        webhooks.register(admin, collection, "lws", [sets, pods])
+    settings = {
+        "apiVersion": "config.lws.x-k8s.io/v1alpha1",
+        "kind": "Configuration",
+        "leaderElection": {"leaderElect": False},
+        "internalCertManagement": {"enable": False},
+        "webhook": {"host": "127.0.0.1", "port": LWS_PORT, "certDir": str(folder.certificate.parent)},
+        "metrics": {"bindAddress": "0"},
+        "health": {"healthProbeBindAddress": "127.0.0.1:8084"},
+    }
+    return [LWS / "cmd", f"--kubeconfig={kubeconfig}", f"--config={folder.write('lws.json', settings)}"]
 
 
 def _kueue(folder, admin, kubeconfig):

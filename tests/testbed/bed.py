@@ -124,8 +124,8 @@ class Testbed:
         crds.install(self.admin, name)
 
     def add_on(self, name):
-        """The real "kueue" or "kuberay" during the `with` block. Kueue manages RayJobs if KubeRay came first."""
-        install.prepare_add_ons()
+        """The real "kueue", "kuberay" or "lws" during the `with` block. Kueue manages RayJobs if KubeRay came first."""
+        install.prepare_add_on(name)
         return _between(self._files.supervisor_socket, f"install {name}", f"uninstall {name}")
 
     def bucket(self, name, *, uniform=True):

@@ -35,6 +35,7 @@ GO_MOD = (HERE / "go.mod").read_text()
 KUBERNETES = CACHE / f"kubernetes-{digest(*CONDA_PACKAGES)}"
 JOBSET = CACHE / f"jobset-{digest(GO_MOD)}"
 ADD_ONS = CACHE / f"add-ons-{digest(GO_MOD)}"
+LWS = CACHE / f"lws-{digest(GO_MOD)}"
 _IMPORTED_BY_PODS = ("jax.experimental.multihost_utils", "IPython", "optax", "flax.nnx", "orbax.checkpoint")
 _KUBERAY = "github.com/ray-project/kuberay/ray-operator"
 _QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -53,8 +54,10 @@ def prepare():
             step.result()
 
 
-def prepare_add_ons():
+def prepare_add_on(name):
     with locked(CACHE / "add-ons.lock"):
+        if name == "lws":
+            return _once(LWS, "building the LeaderWorkerSet controller", _build_lws)
         _once(ADD_ONS, "building Kueue and KubeRay, which takes minutes", _build_add_ons)
         _compile_packages("ray.train.v2.jax", "ray.dashboard.dashboard", "ray.dashboard.agent", "ray.scripts.scripts")
 
@@ -136,6 +139,11 @@ def _build_add_ons(folder):
     _copy_crds(folder / "kueue-crds", "sigs.k8s.io/kueue", "config/components/crd/bases")
     _build(folder, _KUBERAY, older_runtime=True)
     _copy_crds(folder / "kuberay-crds", _KUBERAY, "config/crd/bases")
+
+
+def _build_lws(folder):
+    _build(folder, "sigs.k8s.io/lws/cmd", older_runtime=True)
+    _copy_crds(folder / "lws-crds", "sigs.k8s.io/lws", "config/crd/bases")
 
 
 def _build(folder, package, older_runtime):

@@ -22,7 +22,7 @@ from tpu_nb._views.live.views import ComparisonView, HealthView, TopologyView
 SUBMIT = "name=None, inputs=None, outputs=(), retries=0"
 PROVISION = "(shape, num_slices=1, *, zone=None, name=None, **options)"
 SURFACE = {
-    tpu_nb: """Cell; Cluster; Job; Result; Shape; Slice; Sweep; errors
+    tpu_nb: """Cell; Cluster; Job; Result; Service; Shape; Slice; Sweep; errors
         connect(target=None, *, namespace=None, kubeconfig=None, credentials=None)
         create_cluster(target, *, autopilot=False, bucket=None, dry_run=False); offers(shape, *, project=None)
         estimate(shape, num_slices=1, *, params, batch_tokens)""",
@@ -31,7 +31,8 @@ SURFACE = {
     errors: "HostLost; RemoteError; ShapeError; SliceBusy; SliceUnavailable; TpuError; WaitTimeout",
     tpu_nb.Cluster: f"""slice(shape=None, num_slices=1, *, name=None, **options)
         provision{PROVISION}; plan{PROVISION}
-        check(); slices(); jobs(); job(name); sweep(name); compare(*jobs_or_names); install(*controllers); delete()""",
+        check(); slices(); jobs(); job(name); sweep(name); compare(*jobs_or_names); install(*controllers); delete()
+        services(); service(name)""",
     tpu_nb.Slice: f"""shape; num_slices; job
         run(code, *, timeout=None, setup=None, inputs=None, outputs=(), profile=False, hosts=None)
         start(code, *, timeout=None, inputs=None, outputs=(), hosts=None); debug(host=None)
@@ -39,6 +40,7 @@ SURFACE = {
         push(**values); pull(name, *, each=False); interrupt(); restart(keep=()); stop(); deprovision()
         submit(code, *, {SUBMIT}, files=(), args=()); submit_ray(code, *, {SUBMIT})
         sweep(code, grid, *, name=None, outputs=(), parallel=1, **submit_options)
+        serve(what, *, name=None, args=(), port=None, replicas=1, fallback=None, ray=False, dry_run=False)
         manifest(code=None, *, {SUBMIT}, ray=False)
         files(); health(); topology(of=None, *, color='host')""",
     tpu_nb.Job: """name; status; wait(timeout=None); result(); history(); metrics(); health(); cancel(); forward(port)
@@ -48,6 +50,7 @@ SURFACE = {
     tpu_nb.Shape: """parse(text, *, chips_per_host=None)
         generation; topology; chips; hosts; chips_per_host; devices; machine_type; accelerator; wraps""",
     tpu_nb.Sweep: "name; jobs; wait(timeout=None); cancel(); results()",
+    tpu_nb.Service: "name; status; url; wait(timeout=None); logs(); scale(n); delete()",
     Usage: "chip_hours; cost; goodput; seconds; note",
     ComparisonView: "refresh(); close()",
     tpu_nb.Cell: "done; wait(timeout=None); interrupt()",

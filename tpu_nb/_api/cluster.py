@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import functools
 import os
@@ -17,9 +18,10 @@ from tpu_nb._api.job import Job
 from tpu_nb._api.only import only_slice
 from tpu_nb._api.options import Options, ProvisionOptions, check_keywords, pool_request
 from tpu_nb._api.rounds import find_sweep, trials_in
+from tpu_nb._api.service import Service, Services
 from tpu_nb._api.slice import Slice
 from tpu_nb._api.sweep import Sweep
-from tpu_nb._backends.base import Backend, Deleting, Fixed, Installing, Slicing, provisioning
+from tpu_nb._backends.base import Backend, Deleting, Fixed, Installing, Serving, Slicing, provisioning, serving
 from tpu_nb._hardware import Shape, check_multislice
 from tpu_nb._model.records import Check, SliceInfo
 from tpu_nb._monitor.lanes import lanes_of
@@ -108,7 +110,12 @@ class Cluster:
             cubes = backend.cubes() if isinstance(backend, Slicing) else []
             slices, jobs = backend.slices(), backend.jobs()
             now, spending = datetime.now(UTC), spending_on(backend, slices, jobs)
-            return cluster_bundle(backend.target, backend.simulated, slices, jobs, cubes, now, spending)
+            bundle = cluster_bundle(backend.target, backend.simulated, slices, jobs, cubes, now, spending)
+            with contextlib.suppress(TpuError):  # an account need not have the rights to serve
+                if services := cast(Services, self.services()):
+                    bundle["text/plain"] += f"\n\n{services!r}"
+                    bundle["text/html"] += services._repr_html_()
+            return bundle
         except TpuError as error:
             table = Table(Marked("bad", backend.target), (), (), str(error).split("\n"))
             return {"text/plain": table.text(), "text/html": table.html()}
@@ -319,6 +326,23 @@ class Cluster:
         names = {job.sweep for job in jobs if job.sweep}
         advice = f"It has {listed(map(repr, names))}." if names else "tpu.sweep starts one."
         raise TpuError(f"There is no sweep named {name!r} in {self._backend.target}. {advice}")
+
+    def services(self) -> list[Service]:
+        """The services in this namespace, paused ones too.
+
+        Example:
+            >>> for service in cluster.services():
+            ...     service.delete()
+        """
+        return Services(self._backend, self._backend.services.all() if isinstance(self._backend, Serving) else [])
+
+    def service(self, name: str) -> Service:
+        """The service of this name, whichever kernel made it."""
+        if info := serving(self._backend).find(clean_name(name)):
+            return Service(self._backend, info)
+        names = [it.name for it in self.services()]
+        advice = f"It has {listed(map(repr, names))}." if names else "tpu.serve makes one."
+        raise TpuError(f"There is no service named {name!r} in {self._backend.target}. {advice}")
 
     def compare(self, *jobs_or_names: Job | Sweep | str | Iterable[Job | Sweep | str]) -> ComparisonView:
         """A view of several runs: their curves overlaid, the inputs that differ, and their values, time and cost.

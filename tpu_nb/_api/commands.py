@@ -105,6 +105,29 @@ def _cancel(cluster: Cluster, arguments: Namespace) -> None:
         print(f"{it.name} had already ended." if has_ended else f"Cancelled {it.name}.", flush=True)
 
 
+def _services(cluster: Cluster, arguments: Namespace) -> None:
+    services = cluster.services()
+    records = [
+        {
+            **{field: getattr(it.record, field) for field in ("name", "kind", "what", "shape", "owner")},
+            **{field: getattr(it, field) for field in ("status", "created", "address")},
+            "replicas": it.wanted,
+        }
+        for it in (service._info for service in services)
+    ]
+    print(_json(records) if arguments.json else services)
+
+
+def _delete(cluster: Cluster, arguments: Namespace) -> None:
+    try:
+        found = list(map(cluster.service, arguments.names))
+    except TpuError as error:
+        raise TpuError(f"{error} Nothing was deleted.") from None
+    for service in found:
+        service.delete()
+        print(f"Deleted {service.name}.", flush=True)
+
+
 def _check(cluster: Cluster, arguments: Namespace) -> int:
     checks = cluster.check()
     print(_json(list(map(_fields, checks))) if arguments.json else checks)
@@ -163,6 +186,8 @@ _COMMANDS: dict[str, Callable[[Cluster, Namespace], int | None]] = {
     "logs": _logs,
     "submit": _submit,
     "cancel": _cancel,
+    "services": _services,
+    "delete": _delete,
     "check": _check,
     "usage": _usage,
 }

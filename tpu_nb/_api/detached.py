@@ -49,9 +49,9 @@ def program_of(code: Code, outputs: Iterable[str], options: SubmitOptions) -> Pr
         raise TpuError(
             f"files={pattern!r} lies outside the working folder. Have the code write it inside, or to storage."
         )
-    inputs, args, what = checked_inputs(options.get("inputs")), _words("args", options.get("args") or ()), code
+    inputs, args, what = checked_inputs(options.get("inputs")), checked_words("args", options.get("args") or ()), code
     if isinstance(code, list | tuple):
-        if not (words := _words("A command", code)):
+        if not (words := checked_words("A command", code)):
             raise TpuError('A command must be a list of strings, such as ["python", "-m", "train", "steps=100"].')
         what, args = (Path(words[0]), words[1:] + args) if _is_a_script(words[0]) else (words + args, [])
     if args and (is_notebook(what) or not isinstance(what, os.PathLike)):
@@ -82,7 +82,7 @@ def _is_a_script(word: str) -> bool:
         return not ("/" in word and os.access(path, os.X_OK) and file.read(2) == b"#!")
 
 
-def _words(what: str, given: Any) -> list[str]:
+def checked_words(what: str, given: Any) -> list[str]:
     if isinstance(given, str):
         with contextlib.suppress(ValueError):
             raise TpuError(f"{what} must be a list with a word in each place: {shlex.split(given)}")

@@ -395,6 +395,44 @@ class Slice:
         self._warn_of_names(program, task)
         return self._start(spec)
 
+    def serve(
+        self,
+        what: str | os.PathLike[str] | Job | Sequence[Word],
+        *,
+        name: str | None = None,
+        args: Sequence[Word] = (),
+        port: int | None = None,
+        replicas: int | tuple[int, int] = 1,
+        fallback: str | None = None,
+        ray: bool = False,
+        dry_run: bool = False,
+    ) -> Any:
+        """Serve a model with vLLM, or run another server. Each replica takes one slice of this shape.
+
+        It returns a `Service` at once. That outlives the notebook, and pauses after this slice's `idle_timeout` with
+        no request. Serving a name again updates it.
+
+        Args:
+            what: A model's name on Hugging Face; its `gs://` or `pvc://` folder; or a job, whose storage holds it. Or
+                a command as a list, which starts in the working folder.
+            name: For `cluster.service(name)`. By default, it is made from `what`.
+            args: Further flags, for vLLM or for the command.
+            port: On which the command listens.
+            replicas: A number, or `(least, most)` to scale with the requests that wait.
+            fallback: The GPUs to serve from while no TPUs can be had, such as `"nvidia-l4"` or `"nvidia-l4:2"`.
+            ray: `what` is the import path of a Ray Serve application.
+            dry_run: Make nothing, and return the Kubernetes objects, with their secrets redacted.
+
+        Example:
+            >>> service = tpu.serve("Qwen/Qwen3-4B", args=["--max-model-len=4096"])
+            >>> service.wait()
+        """
+        from tpu_nb._api import serve
+
+        options = {"name": name, "args": args, "port": port, "replicas": replicas, "fallback": fallback, "ray": ray}
+        spec = serve.service_spec(self._spec, self._workdir, what, **options)
+        return serve.dry_run(self._backend, spec) if dry_run else serve.start(self._backend, spec)
+
     def manifest(
         self,
         code: Code | None = None,

@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     where.add_argument(
         "--cluster",
         metavar="TARGET",
-        help="local, gke://PROJECT/LOCATION/CLUSTER or kube://CONTEXT; by default $TPU_NB_CLUSTER, or else local",
+        help="as for tpu_nb.connect, such as kube://CONTEXT; by default $TPU_NB_CLUSTER, or else local",
     )
     where.add_argument("--namespace", metavar="NAME", help="by default the context's, or default")
     parser = _Parser(
@@ -89,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     submit = command(
         "submit",
         "run a script, a notebook or a command as a detached job, and print its name",
-        usage="%(prog)s --shape S [options] FILE [-- ARGS]\n       %(prog)s --shape S [options] -- COMMAND",
+        usage="%(prog)s [options] FILE [-- ARGS]\n       %(prog)s [options] -- COMMAND",
         epilog="The current folder is sent along, as a notebook's is.",
     )
     submit.add_argument("file", metavar="FILE", nargs="?", help="a .py or an .ipynb file")
@@ -112,6 +112,10 @@ def _parser() -> argparse.ArgumentParser:
     cancel = command("cancel", "end jobs or sweeps, and free their slices", has_json=False)
     cancel.add_argument("names", metavar="NAME", nargs="*")
     cancel.add_argument("--all", "--mine", action="store_true", help="all of mine, live jobs too")
+
+    command("services", "list the services")
+    delete = command("delete", "delete services, and free their slices", has_json=False)
+    delete.add_argument("names", metavar="NAME", nargs="+")
 
     command("check", "say what the cluster or the account lacks; exit with 1 if no job can run")
 

@@ -16,6 +16,7 @@ from typing import Protocol, runtime_checkable
 
 from tpu_nb._hardware import Shape
 from tpu_nb._model.records import Check, JobInfo, LogLine, LogScope, Metric, SliceInfo
+from tpu_nb._model.services import Replica, ServiceInfo, ServiceRecord, ServiceSpec
 from tpu_nb._model.snapshots import Cube, HostHealth
 from tpu_nb._model.spec import JobSpec, Manifest, PoolRequest
 from tpu_nb._plans import Plan
@@ -155,6 +156,47 @@ class Provisioning(Protocol):
         Raises:
             SliceBusy: Another job needs it. Nothing was stopped or removed.
         """
+
+
+class Services(Protocol):
+    def apply(self, spec: ServiceSpec, progress: Progress) -> None:
+        """Makes it, or updates the one of that name."""
+
+    def find(self, name: str) -> ServiceInfo | None: ...
+
+    def all(self) -> list[ServiceInfo]: ...
+
+    def ready(self, record: ServiceRecord) -> list[Replica]:
+        """It is asked for each connection, so it reads no more than it must."""
+
+    def scale(self, info: ServiceInfo, replicas: int, progress: Progress) -> None: ...
+
+    def tend(self, info: ServiceInfo) -> None:
+        """Called while a notebook waits for it."""
+
+    def delete(self, info: ServiceInfo, progress: Progress) -> None: ...
+
+    def dial(self, record: ServiceRecord, replica: Replica) -> Stream: ...
+
+    def lines(self, info: ServiceInfo, most: int) -> list[LogLine]:
+        """The last of each host."""
+
+    def why_waiting(self, info: ServiceInfo) -> str:
+        """Empty once the servers' own logs can tell. It raises if they can never start."""
+
+
+@runtime_checkable
+class Serving(Protocol):
+    services: Services
+
+
+def serving(backend: Backend) -> Services:
+    if not isinstance(backend, Serving):
+        raise TpuError(
+            f"Services need Kubernetes or the local cluster, and this is {backend.target}. Run the server as a job: "
+            'job = tpu.submit(["vllm", "serve", MODEL]), and reach it at job.forward(8000).'
+        )
+    return backend.services
 
 
 @runtime_checkable

@@ -129,6 +129,12 @@ def topology_label(shape: Shape) -> str:
     return join_sides(shape.topology)
 
 
+def ray_pod_type(shape: Shape) -> str:
+    """Ray's name for it, such as `"v5litepod-8"`."""
+    generation = {"v5e": "v5litepod", "tpu7x": "v7x"}.get(shape.generation, shape.generation)
+    return f"{generation}-{shape.chips * (1 if shape.generation in ('v5e', 'v6e') else 2)}"
+
+
 def shape_from_labels(accelerator: str, topology: str, chips_per_host: int) -> Shape | None:
     """The shape of the slice that a node belongs to, or None if we do not know its labels.
 

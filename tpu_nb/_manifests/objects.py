@@ -69,7 +69,7 @@ def job_objects(spec: JobSpec, namespace: str = "default", placement: Placement 
     ]
     objects += ledger.ledger_objects(spec, address, metadata("", namespace), writable)
     if spec.patch is not None:
-        objects = _patched(objects, spec.patch, namespace)
+        objects = patched(objects, spec.patch, namespace)
     secret.fill(objects[1], values)
     return objects + task.secrets(spec, parts, metadata("", namespace)) + trials
 
@@ -82,7 +82,7 @@ def task_address(spec: JobSpec, placement: Placement) -> str | None:
     return ledger.task_beside(ledger.ledger_address(holder, placement, files_name(holder)) or "")
 
 
-def _patched(objects: Manifest, patch: Callable[[Manifest], Manifest | None], namespace: str) -> Manifest:
+def patched(objects: Manifest, patch: Callable[[Manifest], Manifest | None], namespace: str) -> Manifest:
     required = [_identity(item) for item in objects[:3]]
     record = objects[0]["metadata"]["annotations"][keys.RECORD]
     labels = dict(objects[0]["metadata"]["labels"])

@@ -28,9 +28,9 @@ HEAD_OF = "tpu-nb/ray-head-of"
 SHIM = "ray() { true; }\n"
 
 _LINGER = 10  # seconds that an ended job keeps its pods, and so its slice, for those who follow its log
-_OWN_COMMAND = {"ray.io/overwrite-container-cmd": "true"}
+OWN_COMMAND = {"ray.io/overwrite-container-cmd": "true"}
 # KubeRay's own probes would kill a pod that is still installing, or is between two attempts.
-_ALWAYS = {"exec": {"command": ["true"]}, "periodSeconds": 5, "timeoutSeconds": 60, "failureThreshold": 100}
+ALWAYS = {"exec": {"command": ["true"]}, "periodSeconds": 5, "timeoutSeconds": 60, "failureThreshold": 100}
 
 
 def rayjob(spec: JobSpec, namespace: str, placement: Placement) -> dict[str, Any]:
@@ -69,7 +69,7 @@ def rayjob(spec: JobSpec, namespace: str, placement: Placement) -> dict[str, Any
 
 def _worker(spec: JobSpec, template: dict[str, Any]) -> dict[str, Any]:
     metadata = template.setdefault("metadata", {})
-    metadata["annotations"] = metadata.get("annotations", {}) | _OWN_COMMAND
+    metadata["annotations"] = metadata.get("annotations", {}) | OWN_COMMAND
     # Our jobs find their pods, and keep apart, by the first. KubeRay sets the second only if a slice has more hosts.
     metadata["labels"] = {keys.JOBSET_NAME: resource_name(spec.name), HOST_INDEX: "0"}
     if "BASH_ENV" in spec.env:
@@ -82,7 +82,7 @@ def _worker(spec: JobSpec, template: dict[str, Any]) -> dict[str, Any]:
         _from_label(environ.HOST_IN_SLICE_VARIABLE, HOST_INDEX),
         {"name": "BASH_ENV", "value": f"{WORKER_FOLDER}/{contract.RAY_SHIM_FILE}"},
     ]
-    container.update(livenessProbe=_ALWAYS | {"periodSeconds": 600}, readinessProbe=dict(_ALWAYS))
+    container.update(livenessProbe=ALWAYS | {"periodSeconds": 600}, readinessProbe=dict(ALWAYS))
     return template
 
 
@@ -99,7 +99,7 @@ def _head(spec: JobSpec, placement: Placement, host: dict[str, Any]) -> dict[str
         "env": [*variables, {"name": "JAX_PLATFORMS", "value": "cpu"}],
         "resources": {"requests": requests},
         "volumeMounts": [mount for mount in worker["volumeMounts"] if mount["name"] in own_volumes],
-        "livenessProbe": _ALWAYS | {"periodSeconds": 600},
+        "livenessProbe": ALWAYS | {"periodSeconds": 600},
         "readinessProbe": {"tcpSocket": {"port": contract.RAY_DASHBOARD_PORT}, "periodSeconds": 1},
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
@@ -109,7 +109,7 @@ def _head(spec: JobSpec, placement: Placement, host: dict[str, Any]) -> dict[str
         "volumes": [volume for volume in host["volumes"] if volume["name"] in own_volumes],
     }
     # An autoscaler that tidied the head away would restart the whole job.
-    annotations = _OWN_COMMAND | {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+    annotations = OWN_COMMAND | {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
     template = {"metadata": {"labels": {HEAD_OF: resource_name(spec.name)}, "annotations": annotations}, "spec": pod}
     add_volumes(template, spec, placement.mode)
     return template

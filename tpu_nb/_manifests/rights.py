@@ -28,6 +28,20 @@ IN_NAMESPACE = [
 ]
 FOR_KUEUE = [_rule("kueue.x-k8s.io", "workloads", "list"), _rule("kueue.x-k8s.io", "localqueues", "get list")]
 FOR_RAY = [_rule("ray.io", "rayjobs", "create get list watch patch delete")]
+FOR_SERVING = [
+    _rule("", "services", "create get list patch delete"),
+    _rule("", "configmaps", "patch"),
+    _rule("rbac.authorization.k8s.io", "roles", "get patch"),
+    _rule("rbac.authorization.k8s.io", "rolebindings", "patch"),
+    _rule("apps", "deployments", "create get patch delete"),
+    _rule("apps", "deployments/scale", "get patch"),
+    _rule("leaderworkerset.x-k8s.io", "leaderworkersets", "create get patch delete"),
+    _rule("leaderworkerset.x-k8s.io", "leaderworkersets/scale", "get patch"),
+    _rule("autoscaling", "horizontalpodautoscalers", "create get patch delete"),
+    _rule("monitoring.googleapis.com", "podmonitorings", "create get patch delete"),
+    _rule("batch", "jobs", "create get delete"),
+    _rule("ray.io", "rayservices", "create get patch delete"),
+]
 # To form Slices without Kueue.
 FOR_SLICING = [_rule("accelerator.gke.io", "slices", "create list delete"), _rule("", "nodes", "list")]
 # Not needed to run jobs. With these, a busy or missing slice shows at once, and health includes the nodes.
@@ -47,8 +61,9 @@ FOR_THE_LEDGER = [_rule("", "secrets", "get patch"), *IN_NAMESPACE[-2:]]
 
 def roles() -> Manifest:
     common = {"apiVersion": "rbac.authorization.k8s.io/v1"}
+    rules = [*IN_NAMESPACE, *FOR_KUEUE, *FOR_RAY, *FOR_SERVING]
     return [
-        {**common, "kind": "Role", "metadata": {"name": keys.US}, "rules": [*IN_NAMESPACE, *FOR_KUEUE, *FOR_RAY]},
+        {**common, "kind": "Role", "metadata": {"name": keys.US}, "rules": rules},
         {**common, "kind": "ClusterRole", "metadata": {"name": f"{keys.US}-viewer"}, "rules": TO_SEE_THE_CLUSTER},
         {**common, "kind": "ClusterRole", "metadata": {"name": f"{keys.US}-slicer"}, "rules": FOR_SLICING},
     ]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from tpu_nb._hardware import Shape, topology_label
+from tpu_nb._hardware import Shape, ray_pod_type, topology_label
 from tpu_nb._protocol import facts, messages, wire
 from tpu_nb._protocol.cells import INSTALL
 from tpu_nb._protocol.sweeps import INPUTS_TAG
@@ -21,8 +21,6 @@ from tpu_nb._session.step import MAX_CODE, Step, make_step
 from tpu_nb._session.workdir import Workdir
 from tpu_nb._worker.units import size_text, without_passwords
 from tpu_nb.errors import TpuError
-
-_RAY_GENERATIONS = {"v5e": "v5litepod", "tpu7x": "v7x"}
 
 
 @dataclass(frozen=True)
@@ -133,10 +131,8 @@ def is_notebook(code: object) -> bool:
 
 def _as_ray_driver(steps: list[Step], shape: Shape) -> tuple[list[Step], dict[int, int]]:
     """Also gives, by the id of each step, its place among the new ones."""
-    generation = _RAY_GENERATIONS.get(shape.generation, shape.generation)
-    cores = shape.chips * (1 if shape.generation in ("v5e", "v6e") else 2)
     node: facts.RayNode = {
-        "pod_type": f"{generation}-{cores}",
+        "pod_type": ray_pod_type(shape),
         "topology": topology_label(shape),
         "chips": shape.chips_per_host,
         "import_from": [os.path.dirname(steps[-1].work.get("script", "")), ""],

@@ -9,14 +9,14 @@ from tpu_nb._hardware import slices_label
 from tpu_nb._model.records import JobInfo, Usage
 from tpu_nb._protocol.wording import counted
 from tpu_nb._views.comparison import tally
-from tpu_nb._views.table import MISSING, Table, cut
+from tpu_nb._views.table import MISSING, Table, printable
 from tpu_nb._views.usage import cost_text, goodput_text, hours_text, lost_text
 
 
 def jobs_table(target: str, jobs: Sequence[JobInfo]) -> Table:
     rows = [
         (
-            _name(job),
+            printable(job.name),
             str(job.status),
             "trial" if job.trial else job.workload.name,
             slices_label(job.shape, job.num_slices),
@@ -33,7 +33,7 @@ def jobs_table(target: str, jobs: Sequence[JobInfo]) -> Table:
 def usage_table(jobs: Sequence[tuple[JobInfo, Usage | None]], simulated: bool) -> Table:
     rows = [
         (
-            _name(job),
+            printable(job.name),
             str(job.status),
             hours_text(it.chip_hours),
             cost_text(it.cost),
@@ -41,7 +41,7 @@ def usage_table(jobs: Sequence[tuple[JobInfo, Usage | None]], simulated: bool) -
             lost_text(it),
         )
         if it
-        else (_name(job), str(job.status), MISSING, MISSING, MISSING, "its record is gone")
+        else (printable(job.name), str(job.status), MISSING, MISSING, MISSING, "its record is gone")
         for job, it in jobs
     ]
     known = [usage for _, usage in jobs if usage]
@@ -51,8 +51,3 @@ def usage_table(jobs: Sequence[tuple[JobInfo, Usage | None]], simulated: bool) -
         title += f", {cost_text(sum(costs))}{some}"
     notes = [*dict.fromkeys(it.note for it in known), *(["Simulated on CPUs."] if simulated else [])]
     return Table(title, ("Job", "Status", "Chip-hours", "Cost", "Goodput", "Lost"), rows, notes)
-
-
-def _name(job: JobInfo) -> str:
-    """Another user may have chosen it, and a terminal obeys control characters."""
-    return cut("".join(char if char.isprintable() else "?" for char in job.name), 80)

@@ -133,6 +133,11 @@ def cut(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
+def printable(text: str) -> str:
+    """Another user may have chosen it, and a terminal obeys control characters."""
+    return cut("".join(char if char.isprintable() else "?" for char in text), 80)
+
+
 def cell_html(cell: Cell) -> str:
     if isinstance(cell, str):
         return f'<span style="white-space:nowrap">{cell}</span>' if _QUANTITY.fullmatch(cell) else escape(cell)

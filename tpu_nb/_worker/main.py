@@ -22,6 +22,10 @@ _LEAST_PATIENCE = 600.0
 
 
 def main() -> None:
+    if sys.argv[2:3] == ["serve"]:
+        from tpu_nb._worker.serving import launcher
+
+        os._exit(launcher.main(Path(sys.argv[1]), *sys.argv[3:]))  # type: ignore[arg-type]
     # Not sys.exit: a thread that is still dialling the hub must not hold the pod up.
     os._exit(asyncio.new_event_loop().run_until_complete(_serve(Path(sys.argv[1]), *sys.argv[2:])))
 

@@ -33,6 +33,7 @@ from tpu_nb._backends.kubernetes.installer import Installer
 from tpu_nb._backends.kubernetes.kueue import Kueue
 from tpu_nb._backends.kubernetes.logs import JobLogs
 from tpu_nb._backends.kubernetes.notices import notices
+from tpu_nb._backends.kubernetes.services import KubernetesServices
 from tpu_nb._backends.kubernetes.sites import Offer, Site
 from tpu_nb._backends.kubernetes.slicer import Slicer
 from tpu_nb._backends.kubernetes.store import Store
@@ -83,6 +84,7 @@ class KubernetesBackend:
         self._kueue = Kueue(api)
         self._slicer = Slicer(api, self.find)
         self._store = Store(api)
+        self.services = KubernetesServices(api, self._place_replica, self._tunnel)
         self._endings: dict[str, JobStatus] = {}  # by uid
 
     def user(self) -> str:
@@ -355,6 +357,12 @@ class KubernetesBackend:
         if dynamic.uses_cubes(spec, self._fleet, self._slicer):
             return self._with_rights(spec, on_cubes(spec, STANDARD))
         return self._with_rights(spec, self._fleet.place(spec, jobs, refuse=refuse))
+
+    def _place_replica(self, spec: JobSpec, refuse: bool) -> Placement:
+        jobs: list[JobInfo] = []
+        with contextlib.suppress(SliceUnavailable):  # a service needs no JobSet controller
+            jobs = self.jobs()
+        return self._fleet.place(spec, jobs, refuse=refuse)
 
     def _why_suspended(self, job: JobInfo) -> str | None:
         if job.queue:

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+from tpu_nb._backends.kubernetes import serving_checks
 from tpu_nb._backends.kubernetes.api import Api
 from tpu_nb._backends.kubernetes.failures import Forbidden
 from tpu_nb._backends.kubernetes.fleet import Fleet
@@ -55,6 +56,8 @@ def kubernetes_checks(api: Api, fleet: Fleet) -> Iterator[Check]:
     yield (kuberay := RayJobs(api).check())
     if kuberay.ok:
         yield _rights("Rights to run RayJobs", lacking_rights(api, rights.FOR_RAY, api.namespace), cure, "submit_ray")
+    yield _rights("Rights to serve", lacking_rights(api, rights.FOR_SERVING, api.namespace), cure, "serve")
+    yield from serving_checks.checks(api)
     if api.find(f"/apis/{SLICE_API}"):
         yield _cluster_rights(api, slicer, user, "Rights to form Slices", "dynamic slicing without Kueue")
 

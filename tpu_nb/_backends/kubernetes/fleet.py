@@ -254,7 +254,8 @@ def _slice_info(site: Site, holder: JobInfo | Item | None, pods: Sequence[Item] 
         starts = [start for pod in pods if (start := pod["status"].get("startTime")) and not holder.restarts]
         return _held(info, holder, site.nodes, datetime.fromisoformat(min(starts)) if starts else None)
     if holder:
-        name = label(holder, keys.JOBSET_NAME) or holder["metadata"]["name"]
+        service = (stem := label(holder, keys.SERVICE)) and f"service {stem.rpartition('-')[0]}"
+        name = label(holder, keys.JOBSET_NAME) or service or holder["metadata"]["name"]
         owner = f"namespace {holder['metadata']['namespace']}"
         info = dataclasses.replace(info, job=name, owner=owner, since=created(holder))
     return _with_chip_hours(info, site.nodes)

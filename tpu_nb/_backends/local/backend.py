@@ -12,6 +12,7 @@ from typing import Any
 from tpu_nb._backends import folders
 from tpu_nb._backends.base import Progress, StoredFiles
 from tpu_nb._backends.local import capacity
+from tpu_nb._backends.local.services import LocalServices
 from tpu_nb._keeper.registry import Registry, share_task, start_keeper
 from tpu_nb._keeper.store import JobFolder, Record, Store, home, workload_of
 from tpu_nb._manifests import STANDARD, as_asked, job_objects, redacted
@@ -38,6 +39,8 @@ class LocalBackend(folders.FolderBackend):
         self.log_scope = LogScope((namespace or "").strip() or "default", cluster="local")
         self._home = home()
         self._registry = Registry(Store(self._home / "jobs" / resource_name(self.log_scope.namespace)))
+        root = self._home / "services" / resource_name(self.log_scope.namespace)
+        self.services = LocalServices(root, self._folder_of, self._volumes)
 
     def check(self) -> Iterator[Check]:
         try:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import base64
-import json
-import os
 import sys
 import zlib
 from collections.abc import Iterator
@@ -13,8 +11,8 @@ from typing import Any, cast
 
 from tpu_nb._protocol import facts, wire
 from tpu_nb._protocol.contract import LEDGER_KEY, LEDGER_LIMIT, TASK_FILE, WorkerConfig
+from tpu_nb._worker import kube
 
-_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _RESERVE = 32 << 10
 
 
@@ -77,25 +75,4 @@ class Ledger:
             return {}
 
     def _call(self, method: str, secret: str, body: object = None) -> Any:
-        import http.client
-        import ssl
-
-        namespace, token = ((_ACCOUNT / name).read_text() for name in ("namespace", "token"))
-        server = http.client.HTTPSConnection(
-            os.environ["KUBERNETES_SERVICE_HOST"],
-            int(os.environ["KUBERNETES_SERVICE_PORT"]),
-            timeout=5,
-            context=ssl.create_default_context(cafile=_ACCOUNT / "ca.crt"),
-        )
-        try:
-            headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/merge-patch+json"}
-            path = f"/api/v1/namespaces/{namespace}/secrets/{secret}"
-            server.request(method, path, json.dumps(body) if body else None, headers)
-            answer = server.getresponse()
-            if answer.status != 200:
-                raise OSError(f"Kubernetes answered {answer.status}")
-            return json.load(answer)
-        except (http.client.HTTPException, ValueError) as error:
-            raise OSError(repr(error)) from None
-        finally:
-            server.close()
+        return kube.call(method, kube.secret_path(secret), body)
