@@ -83,7 +83,7 @@ def test_a_notebook_with_torch_pushes_and_pulls_tensors(local):
 
 
 def test_what_is_missing_is_refused_with_the_cure(local):
-    with pytest.raises(TpuError, match=r"(?s)'tensorflow'.*torch_xla"):
+    with pytest.raises(TpuError, match=r"torch_xla', not 'tensorflow'"):
         local.slice(framework="tensorflow")
     with pytest.raises(TpuError, match=r'no torch.*pip=\["torch"\]'):
         local.slice("v5e-4", framework="torch").run("pass")

@@ -39,8 +39,8 @@ def variables(place=None):
     return found | {"PYTHONPATH": f"{software.packages(folder)}{os.pathsep}{found['PYTHONPATH']}"}
 
 
-def command(port=8000):
-    """That serves the model in a pod, and the name that it has there."""
-    model = f"/wheels/{prefix().name}/model"
+def command(port=8000, folder=None):
+    """That serves the model, by default in a pod, and the name that it has there."""
+    model = str(folder or f"/wheels/{prefix().name}/model")
     flags = [f"--port={port}", "--device=cpu", "--dtype=float32"]
     return ["python", "-m", "transformers.cli.transformers", "serve", model, *flags], model

@@ -41,7 +41,8 @@ def test_a_model_comes_up_in_stages_and_streams_unbuffered(kube, capsys):
     words = reply(service)
     assert "--tensor-parallel-size=4 --served-model-name=gs://models/tuned" in words and "len 64 hush" in words
     assert "hush" not in kube.kubectl("get", "all,configmaps", "-o", "yaml")
-    assert next(endless := pieces(service, "600")) == ready(service)[0]
+    endless = pieces(service, "600")
+    assert next(endless) == ready(service)[0]
     in_background(reply, service)
     eventually(lambda: service._repr_mimebundle_()["text/plain"].splitlines()[2].split()[6:8] == ["1", "2"])
     endless.close()
@@ -119,7 +120,8 @@ def test_the_fallback_takes_over_and_goes_with_no_notebook(kube, monkeypatch):
         tpu = with_stand_in(kube, patch=use_the_stand_in)
         service = tpu.serve("org/model", args=["--tensor-parallel-size", 4], fallback="NVIDIA-L4:2")
         eventually(lambda: service.status == "ready")
-        assert "-gpu-" in (words := reply(service)).split()[0]  # noqa: RUF018
+        words = reply(service)
+        assert "-gpu-" in words.split()[0]
         assert "--tensor-parallel-size=2" in words and "privileged" not in kube.kubectl("get", "pods", "-o", "yaml")
         regroup(kube, {"a": "2x2"})
         give_gpus(2)

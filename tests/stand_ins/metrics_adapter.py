@@ -1,4 +1,4 @@
-"""A stand-in for Managed Prometheus and Google's metrics adapter. It runs in a pod, and the real HPA controller asks it.
+"""A stand-in for Managed Prometheus and Google's metrics adapter. It runs in a pod, where the real HPA asks it.
 
 It scrapes just what the namespace's PodMonitorings name, and gives each gauge the name that Google's adapter does.
 """

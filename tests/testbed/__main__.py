@@ -16,7 +16,8 @@ def main():
         sys.exit(reason)
     if arguments.prepare:
         install.prepare()
-        install.prepare_add_ons()
+        install.prepare_add_on("kueue")
+        install.prepare_add_on("lws")
         return
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), Testbed.start() as bed:
