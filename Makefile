@@ -1,12 +1,13 @@
 PYTHON ?= python3
 FAULTS ?= 250
+SCHEDULES ?= 100000
 SEED ?= 1
 BIN := .venv/bin
 
 # uv compiles nothing when it installs, so each module must keep its bytecode from its first import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab docs test test-full faults test-gke lint bench pictures
+.PHONY: demo lab docs test test-full faults schedules test-gke lint bench pictures
 
 demo: .venv/demo
 	mkdir -p build
@@ -31,6 +32,9 @@ test-full: lint
 
 faults: .venv/dev
 	$(BIN)/pytest --capture=no tests/faults --faults=$(FAULTS) --seed=$(SEED)
+
+schedules: .venv/dev
+	$(BIN)/pytest --numprocesses=4 --show-capture=no tests/scripted/test_any_order.py -k test_schedules --schedules=$(SCHEDULES) --seed=$(SEED)
 
 test-gke: .venv/dev
 	$(BIN)/pytest tests/gke/test_real_gke.py --real-gke="$(TARGET)"

@@ -14,7 +14,8 @@ os.environ.pop("TPU_NB_CLUSTER", None)
 
 def pytest_addoption(parser):
     parser.addoption("--faults", type=int, metavar="N", help="how many faults each campaign causes")
-    parser.addoption("--seed", type=int, default=0, help="of the campaigns")
+    parser.addoption("--schedules", type=int, metavar="N", help="how many scripted schedules to play")
+    parser.addoption("--seed", type=int, default=0, help="of the campaigns, and of the first schedule")
     parser.addoption("--real-gke", metavar="TARGET", help="a real cluster to provision in, which costs money")
 
 

@@ -37,7 +37,7 @@ class Hang(BaseException):
 
 
 class ScriptedHost:
-    """Cells are Python, with `files` for the working folder, and `hang()`."""
+    """Cells are Python, with `files` for the working folder, `host` for its number, and `hang()`."""
 
     def __init__(self, number, channel):
         self.number = number
@@ -61,7 +61,7 @@ class ScriptedHost:
         check(message, messages.HubToHost)
         match message["type"]:
             case "start":
-                self.namespace = {"files": self.files, "hang": self._hang, "print": self._print}
+                self.namespace = {"files": self.files, "hang": self._hang, "print": self._print, "host": self.number}
                 self._say("ready", process=self.number, python=[3, 11])
             case "stop":
                 self.namespace, self.hanging = None, False

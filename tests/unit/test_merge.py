@@ -1,8 +1,11 @@
 import math
+import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tpu_nb._worker.hub import line_merge
 from tpu_nb._worker.hub.line_merge import PATIENCE, LineMerger
 from tpu_nb._worker.hub.merge import Merger
 from tpu_nb._worker.lines import split_lines
@@ -61,6 +64,51 @@ def test_blocks_merge_as_lines_would(writes):
         return [(hosts, line) for hosts, _, text in found + merger.take(math.inf) for line in "".join(text).split()]
 
     assert merged(Merger(3)) == merged(LineMerger(3))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_many_hosts_in_a_few_kinds_lose_nothing_and_show_common_lines_once(seed):
+    """Their batches end anywhere. Some hosts print more, some late, and some nothing."""
+    dice, hosts = random.Random(seed), 96
+    extras = dice.sample([["stdout"], ["result"], ["display"], ["stdout", "stdout"]], dice.randrange(3))
+    silent, late = ({dice.randrange(hosts)} if dice.random() < 0.25 else set() for _ in range(2))
+    kinds = {host: dice.randrange(len(extras) + 1) for host in range(hosts) if host not in silent}
+
+    def printed(host):
+        yield from [("stdout", f"host {host}\n")] * (seed % 3 == 0)
+        for step in range(80):
+            for stream in extras[kinds[host] - 1] if kinds[host] and step % 30 == 9 else ():
+                yield stream, f"kind {kinds[host]} at {step}\n"
+            yield "stdout", f"step {step}\n"
+
+    merger, left, merged = Merger(hosts), {host: list(printed(host)) for host in kinds}, []
+    for tick in range(60):
+        for host, lines in left.items():
+            due = len(lines) - max(0, 80 - 4 * (tick - 25 * (host in late)))
+            if due > 0 and (tick + host) % 4 == 0:
+                for stream, text in lines[:due]:
+                    merger.add(host, stream, text, tick / 10)
+                del lines[:due]
+        merged += merger.take(tick / 10)
+    merged += merger.take(math.inf)
+    lines = [(who, stream, line) for who, stream, text in merged for line in split_lines(text)]
+    for host in range(hosts):
+        assert [it[1:] for it in lines if host in it[0]] == list(printed(host) if host in kinds else ())
+    assert sum(it[2].startswith("step") and set(it[0]) != late for it in lines) == 80 and not merger.waiting
+
+
+def test_thousands_of_hosts_are_not_merged_line_by_line(monkeypatch):
+    """Not even after each has printed a line of its own, or while host 0 prints more."""
+    merger, split = Merger(2304), []
+    for step in range(10):
+        if step == 2:
+            monkeypatch.setattr(line_merge, "split_lines", lambda text: split.append(text) or split_lines(text))
+        for host in range(2304):
+            lines = range(max(0, 20 * step - host % 9), 20 * step + 20 - host % 9)
+            text = "".join(f"step {line}\n" + "saved\n" * (host == 0 and line % 20 == 0) for line in lines)
+            merger.add(host, "stdout", text if step else f"host {host}\n{text}", step / 10)
+        assert merger.take(step / 10)
+    assert 0 < len(split) < 50
 
 
 def test_a_line_that_some_hosts_lack_waits_and_is_shown_for_those_that_have_it():

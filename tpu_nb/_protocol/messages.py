@@ -40,6 +40,7 @@ class HostHello(TypedDict):
     role: Literal["host"]
     host: int  # as everywhere between the hub and a supervisor, the number of its executor; see `members.py`
     address: NotRequired[str]  # its host's own
+    port: NotRequired[int]  # at which it passes bulk data on
 
 
 # Bulk data. A message that has `sizes` is followed by that many bytes, in its own payload and in `more` frames.
@@ -209,6 +210,13 @@ class AskState(TypedDict):
     type: Literal["state"]
 
 
+class Follow(TypedDict):
+    """After a `FollowReply`, these hosts' `Records` come for as long as the connection lasts."""
+
+    type: Literal["follow"]
+    hosts: facts.Ranges
+
+
 class _Question(TypedDict):
     question: NotRequired[int]
 
@@ -263,6 +271,10 @@ class AnswersReply(Reply):
 
     answers: list[tuple[facts.Ranges, Any]]
     stopped: NotRequired[facts.Ranges]  # the hosts that are in the debugger now
+
+
+class FollowReply(Reply):
+    follows: bool  # a hub that cannot gives a reply without it
 
 
 class RecallReply(Reply):
@@ -381,6 +393,48 @@ class WriteLog(TypedDict):
 
 class AskUsage(_Question):
     type: Literal["usage"]
+
+
+class FeedLog(TypedDict):
+    type: Literal["follow"]
+    on: bool
+
+
+# For passing bulk data from host to host; see `tree.py`.
+
+
+class LinkTo(TypedDict):
+    """Where its parent listens."""
+
+    type: Literal["link"]
+    address: str
+    port: int
+
+
+class Linked(TypedDict):
+    type: Literal["linked"]
+    is_linked: bool
+
+
+class UseTree(TypedDict):
+    type: Literal["use_tree"]
+
+
+class Piece(TypedDict):
+    """From the hub to host 0, and from each parent to its children."""
+
+    type: Literal["piece"]
+    order: NotRequired[dict[str, Any]]  # a `Cell`, `More` or `WriteFile`, whose payload this frame has
+
+
+class CutOff(TypedDict):
+    """Its link has broken while it was waiting for data."""
+
+    type: Literal["cut_off"]
+
+
+class DropTree(TypedDict):
+    type: Literal["drop_tree"]
 
 
 # The hub's orders to an executor.
@@ -540,6 +594,16 @@ class Output(TypedDict):
     text: NotRequired[str]  # if it does not fit in the payload
 
 
+class Records(TypedDict):
+    """The end of its log, which has `count` records. The payload has those from number `first` on."""
+
+    type: Literal["records"]
+    attempt: int
+    first: int
+    count: int
+    host: NotRequired[int]  # which the hub adds
+
+
 class Notice(TypedDict):
     """Our own words for the user, which the hub passes on once however many hosts say them."""
 
@@ -625,14 +689,14 @@ NotebookToHub = Request | Cell | More | WriteFile | Ack
 HubToNotebook = Event | Reply | Value | More | StateChanged | Replaced | Beat  # after one `Welcome`
 ViewToHub = AskState | AskJournal | AskStorage | AskVitals | AskLayout | AskNames | AskDocument
 HubToExecutor = Cell | More | Pull | Peers | HaltOrder | Decided | Typed | ExecutorQuestion
-HubToHost = (
-    Start | Stop | Exit | PeerLost | WriteLog | SupervisorQuestion | ReadFiles | WriteFile | Beat | HubToExecutor
-)
+Orders = Start | Stop | Exit | PeerLost | WriteLog | FeedLog | ReadFiles | WriteFile
+HubToSupervisor = Orders | SupervisorQuestion | Beat | HubToExecutor
+HubToHost = HubToSupervisor | LinkTo | UseTree | Piece | DropTree
 ToExecutor = HubToExecutor | Begin | Quit | Displayed
 OfTheCell = Raised | Done | Paused | Left | Proposed | Asking | AtBreak
 ExecutorToHub = Ready | Joined | Failed | Notice | Comm | OfTheCell | Value | More | Answer
 FromExecutor = ExecutorToHub | Display
-HostToHub = ExecutorToHub | Lifecycle | Terminating | Crashed | Output | Reported | Beat
+HostToHub = ExecutorToHub | Lifecycle | Terminating | Crashed | Output | Reported | Records | Linked | CutOff | Beat
 FromWitness = WitnessHello | Joined | Raised | Left | Answer
 
 

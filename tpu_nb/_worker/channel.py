@@ -65,7 +65,22 @@ class Channel(asyncio.BufferedProtocol):
         """Sends what is queued first. `on_close` is not called."""
         self.on_close = lambda: None
         self.transport.close()
-        self._release()
+        self.release()
+
+    def hold(self, source: Channel) -> None:
+        """`source` is not read until `release`."""
+        if not source.closed:
+            self._holding.add(source)
+            source._held_by.add(self)
+            source._pause_reading()
+
+    def release(self) -> None:
+        for source in self._holding:
+            source._held_by.discard(self)
+            if not source._held_by and not source.closed:
+                source._heard = time.monotonic()
+                source._resume_reading()
+        self._holding.clear()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -115,33 +130,23 @@ class Channel(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         self.congested = False
-        self._release()
+        self.release()
         self.on_drain()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed = True
-        self._release()
+        self.release()
         self.on_close()
 
     def _hold_if_congested(self, source: Channel | None) -> None:
-        if self.congested and source is not None and not source.closed:
-            self._holding.add(source)
-            source._held_by.add(self)
-            source._pause_reading()
+        if self.congested and source is not None:
+            self.hold(source)
 
     def _pause_reading(self) -> None:
         self.transport.pause_reading()
 
     def _resume_reading(self) -> None:
         self.transport.resume_reading()
-
-    def _release(self) -> None:
-        for source in self._holding:
-            source._held_by.discard(self)
-            if not source._held_by and not source.closed:
-                source._heard = time.monotonic()
-                source._resume_reading()
-        self._holding.clear()
 
 
 def _large_buffer() -> memoryview:

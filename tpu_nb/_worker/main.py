@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import resource
 import signal
 import socket
 import sys
@@ -46,7 +47,7 @@ async def _serve(folder: Path, ray_role: str = "") -> int:
         return await HostPod(config, token, host).serve()
     attempt = int(os.environ.get(environ.ATTEMPT_VARIABLE) or 0)
 
-    this = Host(config, host, Log(host, attempt))
+    this = Host(config, host, Log(host, attempt, config.hosts))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, this.terminate)
     on_crash(this.crash)
     for supervisor in this.supervisors:
@@ -64,9 +65,9 @@ async def _join(supervisor: Supervisor, config: WorkerConfig, token: str, folder
         task_file = Path(config.task_file or folder / contract.TASK_FILE)
         task = None if config.workload.takes_cells else _read_task(task_file)
         hub = LaneHub(config, attempt, task, folder) if task and config.is_lane else Hub(config, attempt, task)
-        await supervisor.serve(await hub.listen(_listener(config), token), "127.0.0.1")
+        await supervisor.serve(await hub.listen(_listener(config), token), "127.0.0.1", token)
     elif sock := await asyncio.to_thread(_dial, config, token, supervisor.member < config.ranks_per_host):
-        await supervisor.serve(sock, sock.getpeername()[0])
+        await supervisor.serve(sock, sock.getpeername()[0], token)
     else:
         supervisor.leave(0)
 
@@ -78,6 +79,8 @@ def _read_task(path: Path) -> bytes:
 def _listener(config: WorkerConfig) -> socket.socket:
     if config.has_keeper:
         return socket.socket(fileno=os.dup(0))
+    files, most = resource.getrlimit(resource.RLIMIT_NOFILE)  # a container may get 1,024, and each host takes one
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(files, min(most, 1024 + 2 * config.members)), most))
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", config.hub_port), family=socket.AF_INET6, dualstack_ipv6=True)
     return socket.create_server(("", config.hub_port))

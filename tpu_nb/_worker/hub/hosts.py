@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 from tpu_nb._protocol import facts, messages, wire
 from tpu_nb._worker.channel import Channel, parts
+from tpu_nb._worker.hub.followers import Followers
+from tpu_nb._worker.hub.tree import Tree
 
 T = TypeVar("T")
 
@@ -24,10 +26,28 @@ class Hosts:
         self.firsts = range(0, count, per_machine)  # of each machine, which looks after its files
         self.addresses: dict[int, str] = {}
         self.channels: dict[int, Channel] = {}
+        self.tree = Tree(count, per_machine, self._send)
+        self.followers = Followers(self.firsts, self._send)
         self._numbers = itertools.count()
         self._questions: dict[int, tuple[int, dict[int, Any], asyncio.Event]] = {}
 
+    def add(self, hello: messages.HostHello, channel: Channel) -> None:
+        self.addresses[hello["host"]], self.channels[hello["host"]] = hello.get("address", ""), channel
+        self.tree.host_came(hello, all_have=len(self.channels) == len(self.all))
+        self.followers.host_came(hello["host"])
+
     def tell(
+        self,
+        header: messages.HubToHost,
+        payload: wire.Buffer = b"",
+        *,
+        only: Iterable[int] | None = None,
+        source: Channel | None = None,
+    ) -> None:
+        if not self.tree.carries(header, payload, source):
+            self._send(header, payload, only=only, source=source)
+
+    def _send(
         self,
         header: messages.HubToHost,
         payload: wire.Buffer = b"",

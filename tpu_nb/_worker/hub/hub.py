@@ -11,7 +11,7 @@ from typing import assert_never
 from tpu_nb._protocol import facts, messages, wire
 from tpu_nb._protocol.contract import WorkerConfig
 from tpu_nb._worker.channel import Channel
-from tpu_nb._worker.hub.handshake import Handshakes
+from tpu_nb._worker.handshake import Handshakes
 from tpu_nb._worker.hub.job import Job
 from tpu_nb._worker.hub.notebook import Notebook
 from tpu_nb._worker.hub.observer import Observer
@@ -54,8 +54,7 @@ class Hub:
             return
         match hello["role"]:
             case "host":
-                job.hosts.addresses[hello["host"]] = hello.get("address", "")
-                self._add_host(hello["host"], channel)
+                self._add_host(hello, channel)
             case "notebook":
                 job.driver.connect(channel, hello)
             case "observer":
@@ -66,21 +65,22 @@ class Hub:
             case _:
                 assert_never(hello)
 
-    def _add_host(self, host: int, channel: Channel) -> None:
-        job = self._job
+    def _add_host(self, hello: messages.HostHello, channel: Channel) -> None:
+        job, host = self._job, hello["host"]
         channel.on_frame = lambda message, payload: None
         if job.executors.phase == "ending":
             channel.send(messages.Exit(type="exit", code=0))
         elif job.executors.phase == "lost" or host in job.hosts.channels:
             channel.send(messages.PeerLost(type="peer_lost", still_there=False))
         else:
-            job.hosts.channels[host] = channel
             channel.on_frame = functools.partial(job.hear, host)
             channel.on_close = functools.partial(self._drop_host, host, "its connection closed")
+            job.hosts.add(hello, channel)
 
     def _drop_host(self, host: int, how: str) -> None:
         self._job.hosts.channels.pop(host).close()
         self._job.executors.pod_lost(host, how)
+        self._job.hosts.tree.drop()
 
     def _tick(self, count: int = 0) -> None:
         job = self._job
@@ -96,6 +96,7 @@ class Hub:
         if count % _TICKS_A_BEAT:
             return
         job.hosts.tell({"type": "beat"})
+        job.hosts.followers.beat()
         for host, channel in list(job.hosts.channels.items()):
             if channel.silence > (limit := job.config.timeouts.silence):
                 self._drop_host(host, f"it has not answered for {limit:.0f} s")

@@ -145,6 +145,13 @@ class Job:
                 self.notify(message["text"])
             case "answer":
                 self.hosts.answered(host, message)
+            case "records":
+                self.hosts.followers.pass_on(host, message, payload)
+            case "linked":
+                self.hosts.tree.hear(host, message["is_linked"])
+            case "cut_off":
+                self.executors.pod_lost(host, "it was cut off from the host that passes data on to it")
+                self.hosts.tree.drop()
             case "terminating":
                 how = "it was told to terminate, as in a preemption, an eviction or maintenance"
                 self.executors.pod_lost(host, how)

@@ -6,8 +6,9 @@ line goes out when it has waited long enough, for all the hosts that have it by 
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from tpu_nb._worker.lines import split_lines
 
@@ -46,6 +47,16 @@ class LineMerger:
                 self._release(line, sorted(self._holders[line]))
         ready, self._ready = self._ready, []
         return ready
+
+    def give_back(self) -> Iterator[tuple[int, str, str, float]]:
+        """All that waits, as arguments for `add`."""
+        self._holders.clear()
+        for host, queue in enumerate(self._queues):
+            for (stream, arrived), entries in itertools.groupby(queue, lambda entry: (entry[0][0], entry[1])):
+                texts = [text for (_, text), _ in entries]
+                for text in texts if stream == "display" else ["".join(texts)]:
+                    yield host, stream, text, arrived
+            queue.clear()
 
     def _release(self, line: Line, hosts: Iterable[int]) -> None:
         queues = self._queues

@@ -1,6 +1,7 @@
 """Merging output in whole blocks, for as long as that gives the same as merging it line by line.
 
 It does while all hosts print the same, and while no two print the same line. Floods are mostly one or the other.
+In between, many hosts that print only a few different texts are merged as cohorts.
 """
 
 from __future__ import annotations
@@ -9,13 +10,15 @@ import itertools
 from collections import deque
 from dataclasses import dataclass
 
+from tpu_nb._worker.hub import cohorts
+from tpu_nb._worker.hub.cohorts import Merged
 from tpu_nb._worker.hub.line_merge import PATIENCE, LineMerger
 
 _MOST_SEEN = 1 << 20  # lines
 _FLOOD = 4_000  # lines unlike host 0's, which is twice what a notebook shows
 _SAMPLE = 100  # lines
-
-Merged = tuple[tuple[int, ...], str, str]  # hosts, stream, text
+_MANY = 16  # hosts
+_AGREED = 8  # lines in a row from many hosts
 
 
 @dataclass(slots=True)
@@ -54,13 +57,19 @@ class Merger:
             overdue = any(blocks[0].arrived + PATIENCE <= now for blocks in self._blocks.values())
             if not (overdue or self._all_have_printed):
                 return ready
+            if len(self._blocks) > _MANY and (merged := self._take_by_cohort(now)) is not None:
+                return ready + merged
             if len(self._everyone) > 1 and self._all_different():
                 return ready + self._take_overdue(now)
         for block in sorted(itertools.chain(*self._blocks.values()), key=lambda block: block.number):
             self._lines.add(block.host, block.stream, block.text, block.arrived)
         self._blocks.clear()
         self._forget_compared()
-        return ready + [(hosts, stream, "".join(lines)) for hosts, stream, lines in self._lines.take(now)]
+        by_line = self._lines.take(now)
+        if len(self._everyone) > _MANY and any(len(it[0]) > _MANY and len(it[2]) >= _AGREED for it in by_line[-2:]):
+            for waiting in self._lines.give_back():  # they print the same again, so blocks are worth another try
+                self.add(*waiting)
+        return ready + [(hosts, stream, "".join(lines)) for hosts, stream, lines in by_line]
 
     @property
     def _all_have_printed(self) -> bool:
@@ -77,15 +86,28 @@ class Merger:
         shortest = min(texts, key=len)
         if not shortest.endswith("\n") or not all(text.startswith(shortest) for text in texts):
             return None
-        for host, blocks in list(self._blocks.items()):
-            left = len(shortest)
+        self._remove(self._everyone, len(shortest))
+        return self._everyone, stream, shortest
+
+    def _take_by_cohort(self, now: float) -> list[Merged] | None:
+        runs = {host: _runs(blocks, now) for host, blocks in self._blocks.items()}
+        if not (merged := cohorts.merge(runs, len(self._everyone))):
+            return None
+        for hosts, count in merged[1].items():
+            self._remove(hosts, count)
+        if not self._blocks:
+            self._forget_compared()
+        return merged[0]
+
+    def _remove(self, hosts: tuple[int, ...], characters: int) -> None:
+        for host in hosts:
+            blocks, left = self._blocks[host], characters
             while blocks and len(blocks[0].text) <= left:
                 left -= len(blocks.popleft().text)
             if not blocks:
                 del self._blocks[host]
             elif left:
                 blocks[0].text = blocks[0].text[left:]
-        return self._everyone, stream, shortest
 
     def _all_different(self) -> bool:
         for block in itertools.chain(*self._blocks.values()):
@@ -121,3 +143,13 @@ class Merger:
     def _forget_compared(self) -> None:
         self._printer.clear()
         self._unlike = 0
+
+
+def _runs(blocks: deque[_Block], now: float) -> list[cohorts.Run]:
+    runs: list[cohorts.Run] = []
+    for block in blocks:
+        goes_on = runs and runs[-1][0] == block.stream != "display"
+        _, text, overdue = runs.pop() if goes_on else ("", "", 0)
+        text += block.text
+        runs.append((block.stream, text, len(text) if block.arrived + PATIENCE <= now else overdue))
+    return runs

@@ -24,10 +24,12 @@ class Observer:
         channel.on_frame = self._hear
         channel.send(messages.Reply(type="reply"))
 
-    def _hear(self, question: messages.ViewToHub | messages.Pull, payload: wire.Buffer) -> None:
+    def _hear(self, question: messages.ViewToHub | messages.Pull | messages.Follow, payload: wire.Buffer) -> None:
         if question["type"] == "pull":
             self._job.pulls.pull(question, "observer " + question["id"].partition("-")[0], self._channel)
             spawn(self._beat())
+        elif question["type"] == "follow":
+            self._job.hosts.followers.add(self._channel, set(wire.from_ranges(question["hosts"])))
         else:
             reply_later(self._channel, "", self._answer(question))
 

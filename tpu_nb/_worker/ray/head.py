@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tpu_nb._protocol import contract, environ, facts
 from tpu_nb._protocol.contract import WorkerConfig
-from tpu_nb._worker.hub.handshake import Handshakes
+from tpu_nb._worker.handshake import Handshakes
 from tpu_nb._worker.hub.ledger import Ledger
 from tpu_nb._worker.hub.recorder import SAVE_PATIENCE, Recorder
 from tpu_nb._worker.processes import describe_exit

@@ -21,6 +21,8 @@ from tpu_nb._worker.frameworks.jax.errors import ABORT_WORDS
 from tpu_nb._worker.frameworks.jax.gloo import BannerFilter
 from tpu_nb._worker.frameworks.signs import without_log_stamps
 from tpu_nb._worker.supervisor.bars import NestedBars
+from tpu_nb._worker.supervisor.batches import Batches
+from tpu_nb._worker.supervisor.log_feed import LogFeed
 
 _PIPE_SIZE = 1 << 20
 _GATHER = 0.01  # seconds between reads, so that a flood is handled in few large pieces
@@ -37,7 +39,8 @@ _JOB_LINES = 8_000_000  # a line takes the hub time and memory, however short it
 class Log:
     """This process's standard output, which Kubernetes keeps as the pod's log."""
 
-    def __init__(self, host: int, attempt: int) -> None:
+    def __init__(self, host: int, attempt: int, hosts: int = 1) -> None:
+        self.feed = LogFeed(attempt, hosts)
         self._host = host
         self._attempt = attempt
         self._trial = ""
@@ -86,6 +89,7 @@ class Log:
                 )
             return False
         self._count += len(lines)
+        self.feed.add(len(lines), records)
         return True
 
 
@@ -263,9 +267,9 @@ class Output:
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self._abort = ""
         size = min(_HOST_ALLOWANCE if has_notebook else _DETACHED_ALLOWANCE, _JOB_ALLOWANCE // hosts)
+        self._batches = {stream: Batches(functools.partial(self._send, stream), hosts) for stream in self._unlogged}
         self._allowances = {
-            stream: _Allowance(functools.partial(self._send, stream), size, _JOB_LINES // hosts)
-            for stream in self._unlogged
+            stream: _Allowance(batches.add, size, _JOB_LINES // hosts) for stream, batches in self._batches.items()
         }
 
     def open_pipes(self) -> tuple[int, int]:
@@ -290,6 +294,7 @@ class Output:
             pipe.flush()
         for stream, allowance in self._allowances.items():
             allowance.flush()
+            self._batches[stream].flush()
             if self._unlogged[stream]:
                 self._write_log(stream, "\n")
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, assert_never
 
-from tpu_nb._protocol import contract, environ, messages, wire
+from tpu_nb._protocol import contract, environ, messages, tree, wire
 from tpu_nb._protocol.contract import EXIT_RESTART, WorkerConfig
 from tpu_nb._protocol.environ import SUPERVISOR_VARIABLE
 from tpu_nb._protocol.tracebacks import frame_lines, headline
@@ -20,6 +20,7 @@ from tpu_nb._worker.processes import is_frozen
 from tpu_nb._worker.supervisor.child import Child
 from tpu_nb._worker.supervisor.environment import Environment
 from tpu_nb._worker.supervisor.forks import Forks
+from tpu_nb._worker.supervisor.forwarder import Forwarder
 from tpu_nb._worker.supervisor.output import Log, Output, RankLog
 from tpu_nb._worker.supervisor.reports import Reports
 from tpu_nb._worker.supervisor.transfers import Transfers
@@ -62,19 +63,25 @@ class Supervisor:
         self._reports: Reports | None = None
         self._untold: list[messages.HostToHub] = []  # until the hub is reached
 
-    async def serve(self, connection: socket.socket | Channel, hub_address: str) -> None:
+    async def serve(self, connection: socket.socket | Channel, hub_address: str, token: str) -> None:
         self._hub_address = f"[{hub_address}]" if ":" in hub_address else hub_address
         hub = connection if isinstance(connection, Channel) else Channel()
-        hub.on_frame, hub.on_close = self._from_hub, self._peer_lost
+        hello: messages.HostHello = {"type": "hello", "role": "host", "host": self.member, "address": self._address}
+        forwarder = Forwarder(hub, token, self._obey)
+        has_children = tree.has_children(self.member, self._config.members, self._config.ranks_per_host)
+        if has_children and (port := await forwarder.listen(self._address)):
+            hello["port"] = port
+        hub.on_frame, hub.on_close = forwarder.from_hub, self._peer_lost
         if isinstance(connection, socket.socket):
             await self._loop.create_connection(lambda: hub, sock=connection)
         self._hub = hub
-        hub.send(messages.HostHello(type="hello", role="host", host=self.member, address=self._address))
+        hub.send(hello)
         for message in self._untold:
             self.tell(message)
         while hub.silence < self._config.timeouts.silence:
             await asyncio.sleep(wire.HEARTBEAT)
             self.tell({"type": "beat"})
+            forwarder.beat(self._config.timeouts.silence)
         if not hub.closed:
             self.leave(EXIT_RESTART)
 
@@ -122,7 +129,7 @@ class Supervisor:
         else:
             self._untold.append(header)
 
-    def _from_hub(self, header: messages.HubToHost, payload: wire.Buffer) -> None:
+    def _obey(self, header: messages.HubToSupervisor, payload: wire.Buffer, source: Channel) -> None:
         match header["type"]:
             case "beat":
                 pass
@@ -140,8 +147,11 @@ class Supervisor:
                 self._log.write("stderr", header["lines"])
             case "where" | "vitals" if self._child and is_frozen(self._child.pid):
                 self.tell({"type": "answer", "question": header["question"], "answer": {"frozen": True}})
+            case "follow":
+                self._log.whole.feed.follow(self.tell if header["on"] else None)
             case "write":
-                self._transfers.write(header, payload)
+                if not self._local_rank:
+                    self._transfers.write(header, payload)
             case "transferred":
                 self.tell({"type": "answer", "question": header["question"], "answer": self._transfers.end(header)})
             case "list":
@@ -154,17 +164,17 @@ class Supervisor:
                 self.leave(header["code"])
             case "cell":
                 self._output.begin_cell()
-                self._to_executor(header, payload)
+                self._to_executor(header, payload, source)
             case "more" | "pull" | "peers" | "decided" | "typed" | "halt" | "hold" | "step" | "raise" | "resume":
-                self._to_executor(header, payload)
+                self._to_executor(header, payload, source)
             case "where" | "vitals" | "layout" | "names" | "arrays" | "keep" | "debug":
-                self._to_executor(header, payload)
+                self._to_executor(header, payload, source)
             case _:
                 assert_never(header)
 
-    def _to_executor(self, message: messages.ToExecutor, payload: wire.Buffer) -> None:
+    def _to_executor(self, message: messages.ToExecutor, payload: wire.Buffer, source: Channel) -> None:
         if self._child:
-            self._child.channel.send(message, payload, source=self._hub)
+            self._child.channel.send(message, payload, source)
 
     def _from_executor(self, message: messages.FromExecutor, payload: wire.Buffer) -> None:
         assert self._child

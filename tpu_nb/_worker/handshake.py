@@ -1,4 +1,4 @@
-"""The hub's half of the handshake. Nothing that a caller sends is parsed before it has proved the job's secret."""
+"""A listener's half of the handshake. Nothing that a caller sends is parsed before it has proved the job's secret."""
 
 from __future__ import annotations
 
