@@ -43,6 +43,10 @@ rules:
 - apiGroups: [ray.io]
   resources: [rayjobs]
   verbs: [create, get, list, watch, patch, delete]
+# With this, a refresh of a large job sends only changes.
+- apiGroups: ['']
+  resources: [events]
+  verbs: [watch]
 # The rest is only for tpu.serve.
 - apiGroups: ['']
   resources: [services]
@@ -107,6 +111,12 @@ rules:
 - apiGroups: [kueue.x-k8s.io]
   resources: [workloadpriorityclasses]
   verbs: [list]
+- apiGroups: ['']
+  resources: [nodes]
+  verbs: [watch]
+- apiGroups: ['']
+  resources: [pods]
+  verbs: [watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -1,13 +1,14 @@
 """Pods' logs through what really happens to them."""
 
 import copy
+import itertools
 import threading
 
 import pytest
 
 from tests.places import HOST, eventually, in_background
 from tpu_nb._backends.base import LogsGone
-from tpu_nb._backends.kubernetes import logs
+from tpu_nb._backends.kubernetes import logs, pod_log
 from tpu_nb._backends.kubernetes.api import Api
 from tpu_nb._manifests import keys
 
@@ -41,33 +42,40 @@ class Follower:
         return all(word in lines for lines in self.seen.values())
 
 
+def no_hub():
+    raise ConnectionRefusedError
+
+
 def say(tpu, word, *followers):
     tpu.run(f"print({word!r})")
     eventually(lambda: all(follower.has(word) for follower in followers))
 
 
-def test_following_through_cuts_and_a_restart(kube, tpu, monkeypatch):
+@pytest.mark.parametrize("has_hub", [True, False])
+def test_following_through_cuts_and_a_restart(kube, tpu, monkeypatch, has_hub):
     job = tpu.job
+    if not has_hub:
+        monkeypatch.setattr(logs, "HubFeed", lambda connect, hosts, feed=logs.HubFeed: feed(no_hub, hosts))
     streamed = Follower(job)
     say(tpu, "start", streamed)
     with monkeypatch.context() as patch:
         patch.setattr(logs, "MOST_STREAMS", 1)
-        polled = Follower(job)
-        eventually(lambda: polled.has("start"))
+        many = Follower(job)
+        eventually(lambda: many.has("start"))
     for turn in "ab":
         tpu.run(PRINT_LINES)
-        say(tpu, turn, streamed, polled)
+        say(tpu, turn, streamed, many)
         kube.testbed.cut_connections()
-    say(tpu, "c", streamed, polled)
+    say(tpu, "c", streamed, many)
     kube.testbed.evict(kube.namespace, kube.pod(job, 1)["metadata"]["name"])
     eventually(lambda: (now := job._refresh()).restarts == 1 and now.status == "running")
     tpu.restart()
-    say(tpu, "after", streamed, polled)
+    say(tpu, "after", streamed, many)
     late = [line.text for line in job.logs(host=0)]
     tpu.stop()
 
     before = ["start", *LINES, "€", "a", *LINES, "€", "b", "c"]
-    for follower in (streamed, polled):
+    for follower in (streamed, many):
         follower.end.result()
         for lines in follower.seen.values():
             assert lines[: len(before)] == before
@@ -76,6 +84,22 @@ def test_following_through_cuts_and_a_restart(kube, tpu, monkeypatch):
             rest = [line for line in lines[len(before) :] if not line.startswith("Host 1 was lost")]
             assert rest in [[*evicted, "after", *stopped] for evicted in marks for stopped in marks]
     assert late == ["[Lines from before a restart are missing: their pod is gone]", "after"]
+
+
+def test_many_hosts_are_followed_through_the_hub_and_a_flood_is_read_from_its_pod(tpu, monkeypatch):
+    reads, request = [], pod_log.PodLog._request
+    monkeypatch.setattr(pod_log.PodLog, "_request", lambda log, follow: reads.append(log.host) or request(log, follow))
+    monkeypatch.setattr(logs, "MOST_STREAMS", 1)
+    say(tpu, "start", follower := Follower(tpu.job))
+    reads.clear()
+    for word in "abc":
+        say(tpu, word, follower)
+    assert reads == []
+    tpu.run("for n in range(20_000 * host): print(n)")
+    say(tpu, "d", follower)
+    assert set(reads) == {1} and follower.seen[1] == ["start", *"abc", *map(str, range(20_000)), "d"]
+    tpu.stop()
+    follower.end.result()
 
 
 def test_rotation_loses_nothing_for_a_follower_and_is_marked_for_a_latecomer(kube, tpu):
@@ -99,7 +123,7 @@ def test_rotation_loses_nothing_for_a_follower_and_is_marked_for_a_latecomer(kub
 
 def test_hundreds_of_pods_a_read_that_is_cut_and_pods_that_vanish(kube, tpu, monkeypatch):
     tpu.run("for n in range(1 if host else 300): print(n, 'x' * 1000)")
-    job, backend, request, send = tpu.job, tpu.job._backend, logs.PodLog._request, Api._send
+    job, backend, request, send = tpu.job, tpu.job._backend, pod_log.PodLog._request, Api._send
     eventually(lambda: len(list(job.logs())) == 301)
     running, pods = job._refresh(), backend._store.pods(job._info)
 
@@ -118,8 +142,9 @@ def test_hundreds_of_pods_a_read_that_is_cut_and_pods_that_vanish(kube, tpu, mon
 
     with monkeypatch.context() as patch:
         patch.setattr(Api, "_send", noting)
-        batches = logs.JobLogs(backend._api, range(200), lambda: (running, crowd)).read(follow=True)
-        assert sorted(line.host for line in next(batches)) == list(range(200))
+        batches = logs.JobLogs(backend._api, range(200), lambda: (running, crowd), no_hub).read(follow=True)
+        lines = itertools.islice(itertools.chain.from_iterable(batches), 200)
+        assert sorted(line.host for line in lines) == list(range(200))
         batches.close()
     assert follows == {"false"} and len(readers) <= logs.MOST_STREAMS
 
@@ -129,16 +154,16 @@ def test_hundreds_of_pods_a_read_that_is_cut_and_pods_that_vanish(kube, tpu, mon
             raise logs.Unreachable("the connection failed")
 
     with monkeypatch.context() as patch:
-        patch.setattr(logs.PodLog, "_request", cut_short)
-        patch.setattr(logs, "_PATIENCE", 0.5)
+        patch.setattr(pod_log.PodLog, "_request", cut_short)
+        patch.setattr(pod_log, "_PATIENCE", 0.5)
         assert [int(line.text.split()[0]) for line in job.logs(host=0)] == list(range(300))
 
     tpu.stop()
     ended = job._refresh()
     backend.delete(ended)
     eventually(lambda: not backend._store.pods(ended))
-    [[line]] = logs.JobLogs(backend._api, [0], lambda: (running, pods)).read(False)
+    [[line]] = logs.JobLogs(backend._api, [0], lambda: (running, pods), no_hub).read(False)
     assert line.text == POD_GONE
     for listed in (pods, []):
         with pytest.raises(LogsGone, match="logs_url"):
-            next(logs.JobLogs(backend._api, [0, 1], lambda listed=listed: (ended, listed)).read(False))
+            next(logs.JobLogs(backend._api, [0, 1], lambda listed=listed: (ended, listed), no_hub).read(False))

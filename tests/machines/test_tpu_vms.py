@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 
@@ -250,11 +251,11 @@ def test_os_login(vms):
     assert "ssh-keys" not in vms.nodes["tpu-nb-v6e-1-on-demand"]["metadata"]
 
 
-def test_host_keys_are_pinned(vms, google, yard, monkeypatch):
+def test_host_keys_are_pinned(vms, google, yard):
     with google.lock:
         vms.add_node("mine", BY_HAND)
-    monkeypatch.setattr(yard.machines[0], "host_key", yard.machines[1].host_key)
-    with pytest.raises(TpuError, match=r"(?s)worker 0 of mine: Host key verification failed"):
+    another_key = mock.patch.object(yard.machines[0], "host_key", yard.machines[1].host_key)
+    with another_key, pytest.raises(TpuError, match=r"(?s)worker 0 of mine: Host key verification failed"):
         tpu_nb.connect(TARGET).slice(**LIGHT).run("pass")
     vms.hides_guest_attributes = True
     with pytest.raises(TpuError, match="will not give the host keys of mine"):

@@ -54,6 +54,7 @@ def test_a_promoted_cell_is_named_retried_and_resumes(local, tmp_path, capsys):
         (["def loss(): return data"], "loss()", ["data"]),
         (["def loss(): return data"], "print(1)", []),
         (["data = 1"], "print(data, given)", []),
+        (["model = sent()"], "print(model, sent)", []),
         ([], "data = 2\nprint(data)", []),
         ([], "def f(data): return data.params", []),
         ([], "def f():\n    global data\n    data = 1\n    return data", []),
@@ -70,7 +71,7 @@ def test_names_that_detached_code_will_lack(setups, code, names):
     for setup in setups:
         past.add({"label": "Cell 9", "code": setup, "setup": "model"})
     past.add({"label": "push", "values": {"names": ["batch"]}})
-    said = "\n".join(past.warnings([*setups, code], ["given"], {"only_here": 1}))
+    said = "\n".join(past.warnings([*setups, code], ["given"], {"only_here": 1, "sent": 1}, {"sent"}))
     origins = {"data": "from Cell 0", "jnp": "from Cell 0", "params": "from Cell 1", "step": "from Cell 2"}
     assert said.count("The code uses") == len(names)
     assert all(f"`{name}` {origins[name]}" in said if name in origins else f"`{name}`" in said for name in names)
@@ -129,5 +130,5 @@ def test_a_change_that_a_setup_cell_lacks(cell, code, words):
     past, setup = PastCells(), "import os\nsteps, cfg = 10, {}"
     past.add({"label": "Cell 1", "code": setup, "setup": "config"})
     past.add({"label": "Cell 2", "code": cell})
-    said = "".join(past.warnings([setup, code], [], {}))
+    said = "".join(past.warnings([setup, code], [], {}, set()))
     assert words in said and bool(said) == bool(words)

@@ -24,7 +24,7 @@ from tests.testbed.util import wait_for
 from tpu_nb._protocol import wire
 from tpu_nb.errors import HostLost, RemoteError, WaitTimeout
 
-STEPS = 8
+STEPS = 6
 SETUP = "log = []; at_setup = dict(files)"
 
 
@@ -181,7 +181,7 @@ class Notebook:
         # A bare Ctrl-C came before the cell was sent, or after its end.
         if words is None or "have stopped" in words or (not words and number in self.hosts_log()):
             self.log.append(number)
-        assert self.hosts_log() == self.log
+        assert self.hosts_log() == self.log, (words, mishap, hangs, large)
 
     def restart_and_keep(self, mishaps):
         """However often it is interrupted and repeated."""

@@ -24,8 +24,14 @@ def pytest_generate_tests(metafunc):
 
 
 def test_schedules(seeds):
+    failures = []
     for seed in seeds:
-        play(seed)
+        try:
+            play(seed)
+        except AssertionError as failure:
+            failures.append(failure)
+    if failures:
+        raise ExceptionGroup("Schedules failed", failures)
 
 
 def forget_files_on_their_way(monkeypatch):

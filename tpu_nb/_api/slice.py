@@ -642,5 +642,6 @@ class Slice:
     def _warn_of_names(self, program: Program, task: Task, varied: Iterable[str] = ()) -> None:
         shell = current_shell()
         own = {name: it for name, it in shell.user_ns.items() if name[:1] != "_"} if shell else {}
-        for text in self._session.past_cells.warnings(task.sources, [*program.inputs, *varied], own):
+        given, in_setups = [*program.inputs, *varied], self._session.setups.inputs()
+        for text in self._session.past_cells.warnings(task.sources, given, own, in_setups):
             notice(text)

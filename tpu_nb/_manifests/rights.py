@@ -54,16 +54,19 @@ TO_SEE_THE_CLUSTER = [
     _rule("kueue.x-k8s.io", "clusterqueues", "get"),
     _rule("kueue.x-k8s.io", "workloadpriorityclasses", "list"),
 ]
-
+# With these, a refresh of a large job sends only changes.
+TO_WATCH_EVENTS = [_rule("", "events", "watch")]
+TO_WATCH_THE_CLUSTER = [_rule("", "nodes", "watch"), _rule("", "pods", "watch")]
 
 FOR_THE_LEDGER = [_rule("", "secrets", "get patch"), *IN_NAMESPACE[-2:]]
 
 
 def roles() -> Manifest:
     common = {"apiVersion": "rbac.authorization.k8s.io/v1"}
-    rules = [*IN_NAMESPACE, *FOR_KUEUE, *FOR_RAY, *FOR_SERVING]
+    rules = [*IN_NAMESPACE, *FOR_KUEUE, *FOR_RAY, *TO_WATCH_EVENTS, *FOR_SERVING]
+    to_see = [*TO_SEE_THE_CLUSTER, *TO_WATCH_THE_CLUSTER]
     return [
         {**common, "kind": "Role", "metadata": {"name": keys.US}, "rules": rules},
-        {**common, "kind": "ClusterRole", "metadata": {"name": f"{keys.US}-viewer"}, "rules": TO_SEE_THE_CLUSTER},
+        {**common, "kind": "ClusterRole", "metadata": {"name": f"{keys.US}-viewer"}, "rules": to_see},
         {**common, "kind": "ClusterRole", "metadata": {"name": f"{keys.US}-slicer"}, "rules": FOR_SLICING},
     ]

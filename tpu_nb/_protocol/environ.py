@@ -13,6 +13,7 @@ HOSTS_VARIABLE = "TPU_NB_HOSTS"
 MEMBER_VARIABLE = "TPU_NB_MEMBER"  # the hub's number for this executor: its host or, with PyTorch, its rank
 FRAMEWORK_VARIABLE = "TPU_NB_FRAMEWORK"
 COORDINATOR_VARIABLE = "TPU_NB_COORDINATOR"
+COMPILED_VARIABLE = "TPU_NB_COMPILED"  # the folder in which a host keeps what it has compiled
 STORAGE_VARIABLE = "TPU_NB_STORAGE"  # for `host.storage`
 SLICES_VARIABLE = "TPU_NB_SLICES"  # for `host.mesh`
 REPORTS_VARIABLE = "TPU_NB_REPORTS"  # the pipe that `host.report` writes to

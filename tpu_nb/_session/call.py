@@ -77,6 +77,10 @@ class Call:
         if at_once or time.monotonic() - self._started > _QUIET:
             self.status.show(reason)
 
+    def forget_reason(self) -> None:
+        """That wait is over, so a later Ctrl-C must not seem to have cut it short."""
+        self._reason = ""
+
     def heed_ctrl_c(self) -> None:
         if self.ctrl_c and self.ctrl_c.is_set():
             raise KeyboardInterrupt

@@ -96,6 +96,7 @@ class CellRun:
             left = goes_on()
             raise Interrupt(_LEFT_RUNNING if left else "\n".join(self._halt())) from None
         finally:
+            call.forget_reason()
             if self._showed:
                 self._screen.close()
             if left:
@@ -105,7 +106,13 @@ class CellRun:
             else:  # the next heartbeat is soon enough
                 self._link.shown = self._link.taken
 
+    def _was_lost_in_a_cut(self) -> bool:
+        """It may have been sent on a connection that was dead already. Only the next one tells."""
+        return bool(self._step) and self._link.epoch != self._began_in and self._link.last_cell != self._id
+
     def _is_over(self) -> bool:
+        if self._halting and self._was_lost_in_a_cut():
+            return True
         return self.end is not None if self._id else self._link.taken >= self._link.backlog
 
     def _halt(self) -> list[str]:
@@ -118,6 +125,8 @@ class CellRun:
             pass
         if not self._id:
             return ["The rest of the missed output shows with the next cell."]
+        if not self.end and self._was_lost_in_a_cut():
+            return [_NEVER_CAME]
         if not self.end:
             return ["The hosts have not confirmed that the cell stopped. tpu.interrupt() asks again."]
         if "lost" in self.end:
@@ -135,7 +144,7 @@ class CellRun:
         if self._began_in == link.epoch:
             link.cut()
             link.wait(lambda: link.epoch != self._began_in or link.failure, deadline - time.monotonic())
-        return link.epoch == self._began_in or link.last_cell == self._id
+        return not self._was_lost_in_a_cut()
 
     def _follow(self, call: Call, deadline: float) -> None:
         link = self._link

@@ -21,6 +21,9 @@ class Setups:
     def steps(self) -> list[Step]:
         return list(self._steps.values())
 
+    def inputs(self) -> set[str]:
+        return {name for step in self.steps() if "values" in step.work for name in step.work["values"]["names"]}
+
     def cell_ended(self, step: Step, end: facts.CellEnd) -> None:
         if "setup" not in step.work:
             for line in end.get("installs", ()):

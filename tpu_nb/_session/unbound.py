@@ -54,12 +54,18 @@ class PastCells:
         given = work["values"]["names"] if "values" in work else []
         self._cells.append(_Cell(work["label"], code if len(code) <= _LONGEST_CELL else "", given, "setup" in work))
 
-    def warnings(self, sources: Sequence[str], given: Collection[str], notebook: Mapping[str, object]) -> Iterator[str]:
-        """`sources` run in this order, and the last is the job's own. `notebook` is the kernel's namespace."""
+    def warnings(
+        self, sources: Sequence[str], given: Collection[str], notebook: Mapping[str, object], in_setups: set[str]
+    ) -> Iterator[str]:
+        """`sources` run in this order, and the last is the job's own. `notebook` is the kernel's namespace.
+
+        The job is `given` its own inputs, and those that are recorded `in_setups`.
+        """
         if not self._cells and not notebook:
             return
         cells = list(map(read_names, sources))
         used, missing = _used_and_missing(cells)
+        missing -= in_setups
         is_guarded = any("NameError" in source for source in sources)
         by_origin: dict[tuple[str, bool], list[str]] = {}
         for name in (it for it in used if it not in given):

@@ -14,6 +14,7 @@ from tpu_nb._transport.stream import Stream, cut
 from tpu_nb.errors import TpuError
 
 _SPARE_LIFE = 30.0  # for which an unused connection is kept, since opening one through the API server is slow
+_NEWS_OF_AN_END = 2.0  # seconds for which a port-forward may outlast its pod
 _MOST_RESENT = 8 << 20
 _PIECE = 1 << 16
 
@@ -69,6 +70,7 @@ class Balancer:
 
     def _upstreams(self) -> Iterator[_Upstream]:
         if spare := self._take_spare():
+            spare.in_doubt_until = time.monotonic() + _NEWS_OF_AN_END
             yield spare
         ways = sorted(self.ways().items())
         first = next(self._turns) % max(1, len(ways))
@@ -102,16 +104,19 @@ class _Upstream:
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
         self.has_spoken = threading.Event()
+        self.in_doubt_until = 0.0  # whether its replica was still there, after it had lain idle
         self._buffer = memoryview(bytearray(_PIECE))
         self._count, self._was_refused = 0, False
         stream.settimeout(None)
         _in_thread(self._listen)
 
     def answer_to(self, client: socket.socket, on_answer: Callable[[], None]) -> bool:
-        """False if the request surely never reached a server."""
+        """False if the request is taken never to have reached a server."""
         self.has_spoken.wait()
         if self._count:
             on_answer()
+        elif time.monotonic() < self.in_doubt_until:
+            return False
         with contextlib.suppress(OSError):
             while self._count:
                 client.sendall(self._buffer[: self._count])

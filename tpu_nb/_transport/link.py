@@ -182,6 +182,8 @@ class Link:
         with self._sending, self._changed:
             self._stream, self.state, self.last_cell = stream, welcome["state"], welcome["last_cell"]
             self.trouble = None
+            if self.epoch:  # the cut may have taken the last one, and another notebook would show that again
+                self._write(self._acknowledgement())
             self.epoch += 1
             self._changed.notify_all()
         self._events.put(None)

@@ -12,7 +12,7 @@ from datetime import UTC, datetime, timedelta
 
 from tpu_nb._backends.base import LogsGone
 from tpu_nb._backends.google import Google, GoogleError, Json
-from tpu_nb._backends.kubernetes.logs import in_sequence
+from tpu_nb._backends.kubernetes.pod_log import in_sequence
 from tpu_nb._manifests import keys
 from tpu_nb._manifests.controllers import controller_of
 from tpu_nb._manifests.log_filter import host_of_pod, log_filter, pod_label

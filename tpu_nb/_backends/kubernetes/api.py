@@ -25,6 +25,7 @@ Item = dict[str, Any]
 
 TIMEOUT = 30.0
 CONNECTIONS = 20
+_TABLE = "application/json;as=Table;g=meta.k8s.io;v=v1"
 _RETRIES = urllib3.Retry(total=2, backoff_factor=0.2, status_forcelist=(429, 502, 503, 504), raise_on_status=False)
 
 
@@ -121,7 +122,7 @@ class Api:
     def _send(self, method: str, path: str, body: Item | None, query: Mapping[str, object], timeout: float) -> Any:
         patch = "application/apply-patch+yaml" if "fieldManager" in query else "application/merge-patch+json"
         headers = {
-            "Accept": "application/json, */*",
+            "Accept": _TABLE if "includeObject" in query else "application/json, */*",
             "Accept-Encoding": "gzip",
             "Content-Type": patch if method == "PATCH" else "application/json",
             "User-Agent": "tpu_nb",

@@ -62,7 +62,7 @@ from tpu_nb._plans import ClusterName, Existing, Plan, make_plan
 from tpu_nb._protocol import contract, facts, logformat, sweeps, wire
 from tpu_nb._protocol.contract import final_status
 from tpu_nb._protocol.names import resource_name
-from tpu_nb._transport.stream import HostDown, Stream
+from tpu_nb._transport.stream import HostDown, Stream, greet
 from tpu_nb.errors import SliceUnavailable, TpuError
 
 
@@ -253,10 +253,15 @@ class KubernetesBackend:
                 return now, self._store.pods(job)
             return dataclasses.replace(job, status=JobStatus.CANCELLED), []
 
+        def hub() -> Stream:
+            token, stream = self.token(job), self.dial(job)
+            greet(stream, job.name, token, {"type": "hello", "role": "observer"})
+            return stream
+
         now, pods = look()
         if now.ended and not pods:
             raise LogsGone(f"The pods of job {job.name!r} are gone. On GKE, job.logs_url() still has their logs.")
-        return JobLogs(self._api, hosts, look).read(follow)
+        return JobLogs(self._api, hosts, look, hub).read(follow)
 
     def hosts(self, job: JobInfo) -> list[HostHealth]:
         nodes: list[Item] = []

@@ -11,7 +11,9 @@ from datetime import UTC, datetime
 
 from tpu_nb._backends.busy import slice_busy
 from tpu_nb._backends.kubernetes.api import Api, Item
+from tpu_nb._backends.kubernetes.crowds import Crowds
 from tpu_nb._backends.kubernetes.failures import Forbidden, NotFound
+from tpu_nb._backends.kubernetes.mirrors import Mirrors
 from tpu_nb._backends.kubernetes.pods import created, label
 from tpu_nb._backends.kubernetes.sites import Offer, Site, sites_of
 from tpu_nb._hardware import Shape, topology_label
@@ -37,6 +39,7 @@ class Fleet:
 
     def __init__(self, api: Api) -> None:
         self._api = api
+        self._crowds, self._mirrors = Crowds(api), Mirrors(api)
 
     def sites(self, shape: Shape | None = None) -> list[Site]:
         """With a `shape`, those that have its labels. It raises `Forbidden` for a user who cannot list nodes."""
@@ -46,7 +49,7 @@ class Fleet:
         selector = keys.ACCELERATOR
         if shape:
             selector += f"={shape.accelerator},{keys.TOPOLOGY}={topology_label(shape)}"
-        return self._api.items("/api/v1/nodes", labelSelector=selector, resourceVersion=0)
+        return self._mirrors.items("/api/v1/nodes", labelSelector=selector, resourceVersion=0)
 
     def may_grow(self) -> bool:
         """Whether an autoscaler may add slices that `sites` does not list. When in doubt, it may."""
@@ -161,12 +164,13 @@ class Fleet:
         """Those that have chips, by site."""
         if not any(site.nodes for site in sites):
             return {}
+        nodes = len(self.nodes(None))  # not only of these sites, since all pods are listed
         try:
-            pods = self._api.items("/api/v1/pods", fieldSelector=_PLACED)
+            pods = self._crowds.pods("/api/v1/pods", nodes, fields=_PLACED)
         except Forbidden:
             if certain:
                 raise
-            pods = self._api.items(self._api.path("pods"), fieldSelector=_PLACED)
+            pods = self._crowds.pods(self._api.path("pods"), nodes, fields=_PLACED)
         site_of = {node["metadata"]["name"]: site.name for site in sites for node in site.nodes}
         found: dict[str, list[Item]] = {}
         for pod in pods:

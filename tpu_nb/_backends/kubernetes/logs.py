@@ -5,155 +5,36 @@ from __future__ import annotations
 import contextlib
 import math
 import queue
-import re
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
-from typing import Any
 
 from tpu_nb._backends.base import LogsGone
 from tpu_nb._backends.kubernetes.api import Api, Item
-from tpu_nb._backends.kubernetes.failures import Forbidden, NotFound, Unauthorized
+from tpu_nb._backends.kubernetes.log_feed import Arrival, HubFeed
+from tpu_nb._backends.kubernetes.pod_log import PodLog
 from tpu_nb._backends.kubernetes.pods import attempt_of, created, host_of, worker_state
-from tpu_nb._manifests import keys
-from tpu_nb._model.records import JobInfo, LogLine, logged_line
-from tpu_nb._protocol.logformat import decode_line
-from tpu_nb._transport.stream import Unreachable
+from tpu_nb._manifests.controllers import controller_of
+from tpu_nb._model.records import JobInfo, LogLine
+from tpu_nb._transport.stream import Stream, Unreachable
 from tpu_nb.errors import TpuError
 
-MOST_STREAMS = 16  # with more hosts than this, the pods are read in turn
-_BATCH = 5_000  # lines from one pod, before the others get their turn
+MOST_STREAMS = 16  # with more hosts than this, new lines come through the hub, and the pods are read in turn
 _POLL = 1.0
-_PATIENCE = 3.0  # for a last read that fails, or a stream that should have ended
-_RECORD_END = re.compile(r'"tpu_nb":\d+,"n":\d+}$')  # a rotation can cut off the start of a long record
-
-
-def in_sequence(record: Item, expected: int, host: int, cause: str) -> list[LogLine]:
-    """A record's line, after a mark if its number is higher than expected."""
-    line = logged_line(record, host)
-    if not (missed := int(record["n"]) - expected):
-        return [line]
-    count = "1 line is" if missed == 1 else f"{missed:,} lines are"
-    return [LogLine(line.time, host, "stderr", f"[{count} missing: {cause}]"), line]
-
-
-class PodLog:
-    """One pod's log, and how far it has been read."""
-
-    def __init__(self, api: Api, pod: Item, host: int, after_gap: bool) -> None:
-        self.host = host
-        self.attempt = attempt_of(pod)
-        self.final = False  # what it has now is all that is wanted
-        self.gone = False
-        self.closed = False  # there is nothing more to give
-        self.more = False  # the last `read_some` stopped short
-        self.reached = False
-        self._api = api
-        self._path = f"{api.path('pods')}/{pod['metadata']['name']}/log"
-        self._created = created(pod)
-        self._after_gap = after_gap
-        self._time = datetime.min.replace(tzinfo=UTC)  # when the node received the last line
-        self._next = 0  # the number of the next record
-        self._counting = 0  # a RayJob's pod serves several attempts, and each counts from 0
-        self._drained = False  # the kubelet ended the stream itself, as it does when the container exits
-        self._failing_since = self._silent_since = math.inf
-        self._response: Any = None
-
-    def batches(self, follow: bool) -> Generator[list[LogLine], None, None]:
-        """One request's worth of new lines."""
-        if self._after_gap:
-            self._after_gap = False
-            yield [self._mark("Lines from before a restart are missing: their pod is gone")]
-        final, began, cause = self.final, time.monotonic(), "the pod is gone"
-        try:
-            if not self.gone:
-                with contextlib.closing(self._request(follow and not final)) as batches:
-                    for lines in batches:
-                        yield lines
-                        began = time.monotonic()  # a long read that is cut has not been failing all along
-                self._drained, self.closed = follow, final
-                return
-        except (Forbidden, Unauthorized):
-            raise
-        except NotFound:
-            self.gone = True
-        except TpuError as error:
-            if not final:
-                return
-            self._failing_since = min(self._failing_since, began)
-            if time.monotonic() - self._failing_since < _PATIENCE:
-                time.sleep(_PATIENCE / 10)
-                return
-            cause = f"the log cannot be read. {str(error).splitlines()[0]}"
-        self.closed = True
-        if not self._drained:
-            yield [self._mark(f"Lines may be missing from here on: {cause}")]
-
-    def read_some(self) -> list[LogLine]:
-        lines: list[LogLine] = []
-        with contextlib.closing(self.batches(follow=False)) as batches:
-            for batch in batches:
-                lines += batch
-                if len(lines) >= _BATCH:
-                    break
-        self.more = not self.closed and (self.final or len(lines) >= _BATCH)
-        return lines
-
-    @property
-    def stalled(self) -> bool:
-        """A stream from a lost node stays open long after its pod has been replaced."""
-        return (self.final or self.gone) and time.monotonic() - self._silent_since > _PATIENCE
-
-    def interrupt(self) -> None:
-        with contextlib.suppress(AttributeError, OSError, RuntimeError, ValueError):  # it has ended by itself
-            self._response.shutdown()
-
-    def _request(self, follow: bool) -> Generator[list[LogLine], None, None]:
-        resumed = self._time
-        query = {"container": keys.CONTAINER, "timestamps": "true", "follow": str(follow).lower()}
-        if resumed.year > 1:
-            query["sinceTime"] = f"{resumed:%Y-%m-%dT%H:%M:%SZ}"  # in whole seconds, so some lines come again
-        partial = b""
-        with self._api.stream("GET", self._path, None, query, timeout=300 if follow else 30) as self._response:
-            self._silent_since = time.monotonic()
-            for chunk in self._response.stream(1 << 16):
-                *whole, partial = (partial + chunk).split(b"\n")
-                if lines := [line for raw in whole for line in self._parse(raw.decode(errors="replace"), resumed)]:
-                    self.reached, self._drained = True, False
-                    self._failing_since = self._silent_since = math.inf  # a slow consumer is not silence
-                    yield lines
-                self._silent_since = time.monotonic()
-        if partial[:1].isalpha():  # in place of a timestamp: the kubelet reports a failure with status 200
-            raise TpuError(partial.decode(errors="replace"))
-        self.reached = True
-
-    def _parse(self, raw: str, resumed: datetime) -> Iterator[LogLine]:
-        stamp, _, text = raw.partition(" ")
-        try:
-            self._time = max(self._time, received := datetime.fromisoformat(stamp).astimezone(UTC))
-        except ValueError:  # the rest of a long line that began before `sinceTime`
-            return
-        record = decode_line(text)
-        if record is None:
-            if received > resumed and not _RECORD_END.search(text[-60:]):
-                yield LogLine(received, self.host, "stderr", text)
-        elif "message" in record and (record["attempt"], record["n"]) >= (self._counting, self._next):
-            if record["attempt"] > self._counting:
-                self._counting, self._next = record["attempt"], 0
-            yield from in_sequence(record, self._next, self.host, "the node rotated its log")
-            self._next = record["n"] + 1
-
-    def _mark(self, words: str) -> LogLine:
-        return LogLine(max(self._time, self._created), self.host, "stderr", f"[{words}]")
+_MOST_HELD = 16  # of a host's arrivals, while its pod is read
 
 
 class JobLogs:
     """`look` gives the job as it is now, and the pods of all its attempts that are still there."""
 
-    def __init__(self, api: Api, hosts: Sequence[int], look: Callable[[], tuple[JobInfo, list[Item]]]) -> None:
-        self._api = api
+    def __init__(
+        self, api: Api, hosts: Sequence[int], look: Callable[[], tuple[JobInfo, list[Item]]], hub: Callable[[], Stream]
+    ) -> None:
+        self._api, self._hub = api, hub
+        self._reuses_pods = False  # for later attempts
         self._hosts = set(hosts)
         self._look = look
         self._logs: dict[str, PodLog] = {}  # by the pod's UID, earlier attempts first
@@ -164,7 +45,7 @@ class JobLogs:
     def read(self, follow: bool) -> Iterator[list[LogLine]]:
         """Raises `LogsGone`, before any line, if the job has ended and its pods go before they can be read."""
         if follow:
-            yield from self._stream() if len(self._hosts) <= MOST_STREAMS else self._poll()
+            yield from self._stream() if len(self._hosts) <= MOST_STREAMS else self._follow_many()
         else:
             self._survey()
         for log in self._logs.values():
@@ -181,6 +62,7 @@ class JobLogs:
         job, pods = self._look()
         pods = [pod for pod in pods if host_of(job, pod) in self._hosts]
         self._seen_active |= not job.ended
+        self._reuses_pods = controller_of(job.workload).has_head
         if not (pods or self._seen_active):
             raise _gone()
         for pod in sorted(pods, key=lambda pod: (attempt_of(pod), created(pod))):
@@ -211,13 +93,53 @@ class JobLogs:
                 yield [line for lines in pool.map(PodLog.read_some, turn) for line in lines]
                 done |= {log for log in turn if not log.more}
 
-    def _poll(self) -> Iterator[list[LogLine]]:
-        while True:
-            with contextlib.suppress(Unreachable):
-                if self._survey():
-                    return
-                yield from self._catch_up()
-            time.sleep(_POLL * len(self._hosts) / MOST_STREAMS / 2)
+    def _follow_many(self) -> Iterator[list[LogLine]]:
+        """A pod is read only for what the hub has not given. With no hub, each is read in turn."""
+        held: defaultdict[int, deque[Arrival]] = defaultdict(lambda: deque(maxlen=_MOST_HELD))
+        reading: dict[PodLog, Future[list[LogLine]]] = {}
+        read_at: dict[PodLog, float] = {}
+        news_at: dict[int, float] = {}  # by host; 0 for its first arrival, which has only old lines
+        began, surveyed = time.monotonic(), -math.inf
+        round_time = _POLL * len(self._hosts) / MOST_STREAMS / 2
+
+        def is_due(log: PodLog) -> bool:
+            is_unheard = not feed.is_live or log.host not in news_at
+            if log in read_at:
+                pause = _POLL / 4 if log.is_behind else round_time if is_unheard else math.inf
+                return log.more or now - read_at[log] > pause
+            return log.is_behind or (is_unheard and now - began > 3 * _POLL)
+
+        with contextlib.closing(HubFeed(self._hub, self._hosts)) as feed, ThreadPoolExecutor(MOST_STREAMS) as pool:
+            while True:
+                if time.monotonic() - surveyed > _POLL:
+                    with contextlib.suppress(Unreachable):
+                        if self._survey():
+                            break
+                    surveyed = time.monotonic()
+                for arrival in feed.take(0.02 if reading else _POLL / 4):
+                    held[host := arrival[0]["host"]].append(arrival)
+                    news_at[host] = time.monotonic() if host in news_at else 0
+                now, lines = time.monotonic(), []
+                for log in [log for log, future in reading.items() if future.done()]:
+                    lines += reading.pop(log).result()
+                    read_at[log] = now
+                free = [log for log in self._current() if log not in reading]
+                for log in free:
+                    lines += self._take(log, held[log.host])
+                # A host that has just printed goes before those that only have a long past.
+                due = sorted(filter(is_due, free), key=lambda log: (not news_at.get(log.host), read_at.get(log, 0)))
+                for log in due[: 2 * MOST_STREAMS - len(reading)]:
+                    reading[log] = pool.submit(log.read_some)
+                yield lines
+                time.sleep(0 if reading else _POLL / 20)
+            yield [line for future in reading.values() for line in future.result()]
+
+    def _take(self, log: PodLog, arrivals: deque[Arrival]) -> Iterator[LogLine]:
+        """Those of a later attempt wait for its pod."""
+        while arrivals and (self._reuses_pods or arrivals[0][0]["attempt"] <= log.attempt):
+            head, records = arrivals.popleft()
+            if self._reuses_pods or head["attempt"] == log.attempt:
+                yield from log.take(head, records)
 
     def _stream(self) -> Iterator[list[LogLine]]:
         arrivals: queue.Queue[list[LogLine] | TpuError] = queue.Queue(4 * MOST_STREAMS)

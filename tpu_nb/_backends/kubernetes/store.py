@@ -11,9 +11,11 @@ from datetime import UTC, datetime, timedelta
 
 from tpu_nb._backends.busy import name_taken
 from tpu_nb._backends.kubernetes.api import Api, Item, group_path
+from tpu_nb._backends.kubernetes.crowds import Crowds
 from tpu_nb._backends.kubernetes.earlier import earlier_runs
 from tpu_nb._backends.kubernetes.failures import Conflict, Forbidden, NotFound
 from tpu_nb._backends.kubernetes.jobsets import JobSets
+from tpu_nb._backends.kubernetes.mirrors import LONG, Mirrors
 from tpu_nb._backends.kubernetes.pods import attempt_of, created, has_ended, job_info, label, of_run, status_from_pods
 from tpu_nb._backends.kubernetes.ray import RayJobs
 from tpu_nb._manifests import hold, keys
@@ -30,7 +32,6 @@ from tpu_nb.errors import TpuError
 
 _DELETE_PATIENCE = 20.0
 _ABANDONED = timedelta(minutes=10)  # on hold for this long, its notebook has died
-_MOST_WATCHED_PODS = 64  # past this, every change would cost a long list
 _AT_ONCE = 8
 _WAITING = (JobStatus.QUEUED, JobStatus.PENDING)
 
@@ -40,6 +41,7 @@ class Store:
         self._api = api
         self._jobsets, self._rayjobs = JobSets(api), RayJobs(api)
         self._all_pods = api.path("pods")
+        self._crowds, self._mirrors = Crowds(api), Mirrors(api)
 
     def resource(self, workload: Workload) -> JobSets | RayJobs:
         return self._jobsets if controller_of(workload) is JOBSET else self._rayjobs
@@ -55,7 +57,7 @@ class Store:
 
     def await_change(self, job: JobInfo, timeout: float) -> None:
         name = resource_name(job.name)
-        if job.status in _WAITING and job.hosts <= _MOST_WATCHED_PODS and not job.forming:
+        if job.status in _WAITING and job.hosts <= LONG and not job.forming:  # or each change would wake us
             path, query = self._all_pods, {"labelSelector": f"{keys.JOBSET_NAME}={name}"}
         else:
             path, query = self.resource(job.workload).path, {"fieldSelector": f"metadata.name={name}"}
@@ -149,8 +151,8 @@ class Store:
         return record.ledger if item and (record := read_record(item)) else None
 
     def pods(self, job: JobInfo, attempt: int | None = None, selector: str = "") -> list[Item]:
-        selector = f"{keys.JOBSET_NAME}={resource_name(job.name)}{selector}"
-        return of_run(job, self._api.items(self._all_pods, labelSelector=selector), attempt)
+        labels = f"{keys.JOBSET_NAME}={resource_name(job.name)}{selector}"
+        return of_run(job, self._crowds.pods(self._all_pods, 1 if selector else job.hosts, labels), attempt)
 
     def first_pod(self, job: JobInfo) -> Item | None:
         """Host 0's newest."""
@@ -163,7 +165,7 @@ class Store:
         with contextlib.suppress(Forbidden):
             events = [
                 event
-                for event in self._api.items(self._api.path("events"))
+                for event in (self._mirrors if job.hosts > LONG else self._api).items(self._api.path("events"))
                 if ours.fullmatch(event["involvedObject"].get("name", "")) and created(event) >= job.created
             ]
             return sorted(events, key=lambda event: int(event["metadata"]["resourceVersion"]))
@@ -229,8 +231,9 @@ class Store:
         jobs = list(filter(None, map(job_info, whole)))
         pending = {resource_name(job.name): job for job in jobs if job.status is JobStatus.PENDING}
         pods: dict[str | None, list[Item]] = {}
-        if pending:
-            for pod in self._api.items(self._all_pods, labelSelector=f"{keys.JOBSET_NAME} in ({','.join(pending)})"):
+        pods.update({name: self.pods(job) for name, job in pending.items() if job.hosts > LONG})
+        if small := ",".join(name for name in pending if name not in pods):
+            for pod in self._api.items(self._all_pods, labelSelector=f"{keys.JOBSET_NAME} in ({small})"):
                 pods.setdefault(label(pod, keys.JOBSET_NAME), []).append(pod)
         refined = {
             job.uid: dataclasses.replace(

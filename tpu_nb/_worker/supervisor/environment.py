@@ -29,6 +29,7 @@ from tpu_nb._protocol.contract import WorkerConfig
 from tpu_nb._protocol.environ import FRAMEWORK_VARIABLE, SLICES_VARIABLE, STORAGE_VARIABLE, WITNESS_VARIABLE
 from tpu_nb._worker.frameworks.base import startup
 from tpu_nb._worker.frameworks.chips import clear_chip_lock
+from tpu_nb._worker.supervisor import uv
 from tpu_nb._worker.supervisor.layers import Layer, can_be_kept
 from tpu_nb._worker.supervisor.output import Log
 from tpu_nb._worker.units import canonical, without_passwords
@@ -129,20 +130,32 @@ class Environment:
             layer = Layer(Path(kept), [*requirements, *self._config.constraints], self._below)
             async with layer.turn():
                 if not layer.is_whole:
-                    await self._install(requirements, log, note, "--prefix", layer.clear())
+                    await self._install(requirements, log, note, layer)
                     layer.seal(self.python)
             layer.copy_scripts(self.python)
             self._below.insert(0, str(layer.packages))
             self._write_paths()
 
-    async def _install(self, requirements: list[str], log: Log, note: Callable[[str], None], *flags: str) -> None:
+    async def _install(
+        self, requirements: list[str], log: Log, note: Callable[[str], None], layer: Layer | None = None
+    ) -> None:
         names = [without_passwords(line).partition(" --")[0] for line in requirements if not line.startswith("-")]
         note(f"Installing {', '.join(names[:6])}{' and more' if names[6:] else ''}")
         file = self.folder / "requirements.txt"
         (self.folder / "constraints.txt").write_text("\n".join(self._config.constraints), encoding="utf-8")
         locked = ["-c constraints.txt"] if self._config.constraints else []
         file.write_text("\n".join([*requirements, *locked]), encoding="utf-8")
-        await self._pip_install(log, "-r", str(file), *flags)
+        pip, flags = self.venv / "bin" / "pip", ["-r", str(file), *(["--prefix", layer.clear()] if layer else [])]
+        if uv.is_worth_it(requirements, _version) and (
+            ready := await uv.command(pip, self.folder / "uv", self.variables())
+        ):
+            with uv.showing([str(self._packages), *self._below], layer.packages if layer else self._packages):
+                if not await self._run([*ready[0], f"--python={self.python}", *flags], ready[1], log):
+                    return
+            log.write("stdout", ["uv could not install the packages, so pip tries."])
+        command = [str(pip), "install", "--no-compile", "--no-warn-script-location", *flags]
+        if lines := await self._run(command, self.variables(), log):
+            raise self._failure(lines)
 
     def _create(self) -> None:
         venv.EnvBuilder(symlinks=True).create(self.venv)
@@ -183,11 +196,11 @@ class Environment:
             needed.append("ray[default,train]" + ("" if "ray" in chosen else f"=={_version('ray') or pins['ray']}"))
         return needed
 
-    async def _pip_install(self, log: Log, *arguments: str) -> None:
+    async def _run(self, command: list[str], variables: dict[str, str], log: Log) -> list[str]:
+        """What it said, if it failed."""
         process = await asyncio.create_subprocess_exec(
-            self.venv / "bin" / "pip",
-            *("install", "--no-compile", "--no-warn-script-location", *arguments),
-            env=self.variables(),
+            *command,
+            env=variables,
             cwd=self.start,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -195,23 +208,23 @@ class Environment:
             limit=16 << 20,
         )
         assert process.stdout
-        last: deque[str] = deque(maxlen=20)
-        unreachable = False
+        said: deque[str] = deque(maxlen=1000)
         async for raw in process.stdout:
             line = without_passwords(raw.decode(errors="replace").rstrip())
             log.write("stdout", [line])
-            unreachable = unreachable or bool(_UNREACHABLE.search(line))
             if not line.startswith("Requirement already satisfied"):
-                last.append(f"  {line[:500]}")
-        if await process.wait():
-            other_way = "install them there yourself" if self._config.has_keeper else "use an image= that has them"
-            advice = (
-                "The package index cannot be reached from the hosts. Give them a route to it, name a mirror with "
-                f'env={{"PIP_INDEX_URL": ...}}, or {other_way}.'
-                if unreachable
-                else f"Correct pip=, or {other_way}."
-            )
-            raise InstallError("\n".join(["pip could not install the packages:", *last, advice]))
+                said.append(f"  {line[:500]}")
+        return (list(said) or [f"  It exited with code {code}."]) if (code := await process.wait()) else []
+
+    def _failure(self, lines: list[str]) -> InstallError:
+        other_way = "install them there yourself" if self._config.has_keeper else "use an image= that has them"
+        advice = (
+            "The package index cannot be reached from the hosts. Give them a route to it, name a mirror with "
+            f'env={{"PIP_INDEX_URL": ...}}, or {other_way}.'
+            if any(map(_UNREACHABLE.search, lines))
+            else f"Correct pip=, or {other_way}."
+        )
+        return InstallError("\n".join(["pip could not install the packages:", *lines[-20:], advice]))
 
 
 def _version(distribution: str) -> str | None:

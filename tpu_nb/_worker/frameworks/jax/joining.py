@@ -14,7 +14,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from tpu_nb._protocol.environ import ADDRESS_VARIABLE, COORDINATOR_VARIABLE, HOST_VARIABLE, HOSTS_VARIABLE, LOOPBACK
+from tpu_nb._protocol.environ import (
+    ADDRESS_VARIABLE,
+    COMPILED_VARIABLE,
+    COORDINATOR_VARIABLE,
+    HOST_VARIABLE,
+    HOSTS_VARIABLE,
+    LOOPBACK,
+)
 from tpu_nb._worker.after_import import after_import
 from tpu_nb._worker.frameworks.jax import private
 
@@ -42,6 +49,10 @@ def _respect_xla_flags() -> None:
 def _wrap(jax: Any) -> None:
     on_cpus = "JAX_NUM_CPU_DEVICES" in os.environ or "force_host_platform_device" in os.environ.get("XLA_FLAGS", "")
     jax.distributed.initialize = _joining(jax.distributed.initialize, jax.distributed.is_initialized, on_cpus)
+    if folder := os.environ.get(COMPILED_VARIABLE):
+        from tpu_nb._worker.frameworks.jax import compiled
+
+        compiled.keep_in(folder)
     while _after_import:
         _after_import.pop()()
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import importlib
 import sys
+from collections.abc import Callable
 from typing import Any
 
 _BRIDGE, _RUNTIME = "jax._src.xla_bridge", "jax._src.lib._jax"
@@ -68,6 +70,28 @@ def set_shutdown_timeout(seconds: int) -> None:
     """For Colab's JAX 0.7.2, which has the setting only below its API."""
     for name in ("get_distributed_runtime_service", "get_distributed_runtime_client"):
         _preset(name, "A host that ends 5 minutes before the others aborts them", shutdown_timeout=seconds)
+
+
+def add_cache(in_front_of: Callable[[Any], Any], shortest: float) -> None:
+    """`in_front_of` makes a compilation cache from JAX's own, if there is one. Every process writes to the former."""
+    caching: Any = sys.modules.get("jax._src.compilation_cache")
+    compiler: Any = sys.modules.get("jax._src.compiler")
+    find, write = getattr(caching, "_get_cache", None), getattr(compiler, "_cache_write", None)
+    if not (find and write and write.__code__.co_argcount == 6):
+        _warn("its compilation cache", "A restart compiles everything again, unless there is storage")
+        return
+    is_ours_alone = contextvars.ContextVar("is_ours_alone", default=False)
+
+    def write_here_too(key: str, seconds: float, name: str, backend: Any, executable: Any, callbacks: Any) -> None:
+        write(key, seconds, name, backend, executable, callbacks)
+        if seconds >= shortest and not callbacks and not in_front_of(None).has(key):
+            before = is_ours_alone.set(True)
+            with contextlib.suppress(Exception):  # not every program can be serialized
+                caching.put_executable_and_time(key, name, executable, backend, int(seconds))
+            is_ours_alone.reset(before)
+
+    caching._get_cache = lambda backend: in_front_of(None if is_ours_alone.get() else find(backend))
+    compiler._cache_write = write_here_too
 
 
 def _preset(name: str, cost: str, **options: Any) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tpu_nb._protocol.contract import WorkerConfig
+from tpu_nb._protocol.environ import COMPILED_VARIABLE
 from tpu_nb._worker.frameworks import chips
 from tpu_nb._worker.frameworks.base import Seat
 
@@ -28,7 +29,7 @@ def requirements(config: WorkerConfig, chosen: set[str], present: Callable[[str]
 
 
 def variables(config: WorkerConfig, seat: Seat) -> dict[str, str]:
-    defaults = {}
+    defaults = {COMPILED_VARIABLE: f"{config.scratch}/host-{seat.host}/compiled"}
     if config.storage:
         defaults["JAX_COMPILATION_CACHE_DIR"] = str(Path(config.storage).with_name(".jax-cache"))
     if not chips.are_wanted():
