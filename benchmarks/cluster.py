@@ -1,20 +1,13 @@
 """tpu_nb on the test cluster, beside what one would write by hand."""
 
-import asyncio
 import contextlib
-import itertools
-import json
-import logging
 import statistics
-import threading
 import time
-from pathlib import Path
-from urllib.parse import urlsplit
 
-import fleet
 import numpy as np
 import training
 from measuring import duration, head, in_turns, medians, row, seconds
+from proxy import Proxy
 
 import tpu_nb
 from tests.testbed import Testbed, jobset
@@ -54,7 +47,6 @@ def run(workdir):
         with cluster.slice("v5e-4", env=CPU, workdir=None) as tpu:
             moving(tpu)
             training.run(bed, tpu)
-        fleet.run(bed, cluster)
 
 
 def show(title, figures, form=duration):
@@ -160,36 +152,12 @@ def with_delay(bed, workdir):
     for number in range(2000):
         (folder := workdir / f"package{number // 50}").mkdir(exist_ok=True)
         (folder / f"module{number}.py").write_text(f"VALUE = {number}\n")
-    config = json.loads(Path(bed.kubeconfig).read_text())
-    server, carried = config["clusters"][0]["cluster"], []
-    server["server"] = f"https://127.0.0.1:{slow_link(urlsplit(server['server']).port, carried)}"
-    (slow := workdir.parent / "slow.kubeconfig").write_text(json.dumps(config))
-    with tpu_nb.connect("kube://", kubeconfig=slow).slice("v5e-16", env=CPU, workdir=workdir) as tpu:
+    proxy = Proxy(bed, workdir.parent, DELAY)
+    with tpu_nb.connect("kube://", kubeconfig=proxy.kubeconfig).slice("v5e-16", env=CPU, workdir=workdir) as tpu:
         tpu.run("pass")
         cell = statistics.median(seconds(lambda: tpu.run("pass")) for _ in range(60))
         show("A cell over a 50 ms link, with 2,000 files; by hand, one round trip", {"hand": DELAY, "us": cell})
-        carried.clear()
+        proxy.sent.clear()
         tpu.push(array=np.ones(10**7, np.uint8))
-        show("Bytes that a push of 10 MB to 4 sends", {"hand": 10**7, "us": sum(carried)}, "{:,}".format)
+        show("Bytes that a push of 10 MB to 4 sends", {"hand": 10**7, "us": sum(proxy.sent)}, "{:,}".format)
     await_no_pods(bed)
-
-
-def slow_link(port, carried):
-    """A port that leads to this one, and holds all data back for half the delay in each direction."""
-
-    async def carry(reader, writer, counts):
-        with contextlib.suppress(OSError):
-            while data := await reader.read(1 << 20):
-                counts.append(len(data))
-                loop.call_at(loop.time() + DELAY / 2 + 1e-9 * next(order), writer.write, data)
-        loop.call_later(DELAY, writer.close)
-
-    async def serve(reader, writer):
-        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
-        await asyncio.gather(carry(reader, far_writer, carried), carry(far_reader, writer, []))
-
-    logging.getLogger("asyncio").setLevel(logging.ERROR)  # held data often finds its connection closed
-    loop, order = asyncio.new_event_loop(), itertools.count()
-    server = loop.run_until_complete(asyncio.start_server(serve, "127.0.0.1"))
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return server.sockets[0].getsockname()[1]

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-PARTS = ("peers", "files", "scale", "cluster", "ssh", "serving")
+PARTS = ("peers", "files", "starting", "links", "scale", "full_pod", "cluster", "ssh", "serving")
 QUIET_PEERS = {"RAY_DEDUP_LOGS": "0", "RAY_USAGE_STATS_ENABLED": "0", "JAX_PLATFORMS": "cpu"}
 
 

@@ -106,12 +106,13 @@ def test_queued_multislices_do_not_deadlock(kube):
 def test_bare_python_installs_from_a_folder_of_wheels(kube):
     kube.testbed.regroup({"pool": "2x4"})
     pins = kube.slice("v5e-8")._live_spec().worker_config(hub_address="", scratch="").pins
-    kube.testbed.download_wheels(*(f"{name}=={version}" for name, version in pins.items()), "tqdm")
+    kube.testbed.download_wheels(*(f"{name}=={version}" for name, version in pins.items()), "tqdm", "uv")
     index = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "/wheels"}
     tpu = kube.slice("v5e-8", image=kube.testbed.bare_image, env=index, pip=["tqdm"])
     printed = tpu.run(SHARDED + "import tqdm; print(jax.__version__, jax.__file__, tqdm.__file__)").stdout[1]
     version, *files = printed.split()
     assert version == pins["jax"] and all(file.startswith("/tpu-nb/scratch/") for file in files)
+    tpu.run("import importlib.metadata as m; assert m.distribution('jax').read_text('INSTALLER') == 'uv'")
 
 
 def test_unreachable_index_is_named(kube):

@@ -228,6 +228,7 @@ class Notebook:
         assert isinstance(running.exception(30), RemoteError) and self.hosts_log() == self.log
 
     def another_notebook_visits(self):
+        self.tpu.files()  # a file that only the other has seen would stay on the hosts, under a warning
         link = self.tpu._session.connector.connect(tpu_nb._session.call.Call(), start=False).link
         wait_for(lambda: not link.trouble and self.hosts_log() == self.log, "a connection", pause=0.001)
         self.attach().run(f"log.append({(number := next(self.numbers))})")
