@@ -1,4 +1,4 @@
-"""Runs cells that count their own executions, and causes one fault during each."""
+"""Runs cells that count their own executions, in each of several ways, and causes one fault during each."""
 
 import json
 import queue
@@ -10,28 +10,32 @@ import threading
 import time
 from collections import Counter
 
+from tests.faults.notebook import MOVING, WORK
 from tests.places import CPU, ROOT, eventually
+from tests.testbed.util import wait_for
 
-HOSTS = (0, 1)
 LINES = 20
 PATIENCE = 180  # seconds, after which a call counts as hanging
 LOST = "variables lost, and said so"
 SETUP = """
-import os, time, jax, numpy as np
+import os, time, zlib, jax, numpy as np
+from pathlib import Path
 from tpu_nb import host as this
 host, done, value = int(os.environ["TPU_NB_HOST"]), [], None
 rows = jax.NamedSharding(this.mesh(), jax.P("fsdp"))
 total = jax.jit(lambda x: x.sum())
-def cell(number):
+def cell(number, stops=False):
     with open(this.storage / f"runs-{host}", "a") as runs:
         runs.write(f"{number}\\n")
+    if stops:
+        breakpoint()
     for line in range(%d):
         print(f"cell {number} line {line}" + f" of {host}" * (line %% 7 == 6))
         time.sleep(0.02)
     done.append(number)
-    return int(total(jax.make_array_from_callback((8,), rows, lambda index: np.full(1, number)))), done[-3:], len(done)
+    return int(total(jax.make_array_from_callback((16,), rows, lambda index: np.full(16, number)[index]))), done[-3:], len(done)
 """ % LINES  # fmt: skip  # noqa: UP031
-SHOWN = re.compile(r"^\[hosts? ([\d, ]+)\] cell (\d+) line (\d+)", re.MULTILINE)
+SHOWN = re.compile(r"^\[hosts? ([-\d, ]+)\] cell (\d+) line (\d+)", re.MULTILINE)
 
 
 class Notebook:
@@ -73,10 +77,11 @@ class Notebook:
 class Campaign:
     """`faults` maps names to functions of the campaign and a host. `folder` is the job's `host.storage`."""
 
-    def __init__(self, target, namespace, storage, folder, faults, seed):
+    def __init__(self, target, namespace, storage, folder, faults, seed, hosts=2):
         self.dice = random.Random(seed)
-        self.caused, self.outcomes = Counter(), Counter()
-        self._arguments = [target, namespace, {"storage": storage, "env": CPU, "workdir": None}]
+        self.caused, self.met, self.outcomes = Counter(), Counter(), Counter()
+        self._hosts = range(hosts)
+        self._arguments = [target, namespace, f"v5e-{4 * hosts}", {"storage": storage, "env": CPU, "workdir": None}]
         self._folder = folder
         self._faults = faults
         self._done = []  # the cells that the hosts' variables must remember
@@ -89,16 +94,17 @@ class Campaign:
     def run(self, count):
         try:
             assert self.notebook.answer() == {}
-            assert "error" not in self.notebook.order(code=self._setup, setup="counting").answer()
-            names = []
+            assert "error" not in self.notebook.order(setup=self._setup).answer()
+            names, works = [], []
             for _ in range(count):
                 names = names or self.dice.sample(sorted(self._faults), len(self._faults))
-                self._round(names.pop())
+                works = works or self.dice.sample(sorted(WORK), len(WORK))
+                self._round(names.pop(), works.pop())
             assert self.notebook.order(stop=True).answer() == {}
             eventually(lambda: self.notebook.order(leaks=True).answer() == {"threads": [], "sockets": []})
         finally:
             self.notebook.kill()
-        for host in HOSTS:
+        for host in self._hosts:
             assert max(Counter(self._runs(host)).values()) == 1, "a cell ran twice"
 
     def pids(self, host):
@@ -112,14 +118,19 @@ class Campaign:
     def kill_notebook(self, host):
         self.notebook.kill()
 
-    def _round(self, name):
-        number, first, losses = self._start_cell(), self.notebook, self.outcomes[LOST]
-        if self.dice.random() < 0.8:  # otherwise the fault meets the cell on its way out
+    def _round(self, name, work):
+        work = "push" if (name, work) == ("fill the disk", "transfers") else work  # an upload would rightly fail
+        number, first, losses = self._start_cell(work), self.notebook, self.outcomes[LOST]
+        if work in ("push", "transfers"):
+            wait_for(lambda: MOVING in "".join(first.screen), "the data", PATIENCE, pause=0.002)
+            time.sleep(self.dice.uniform(0, 0.08))
+        elif self.dice.random() < 0.8:  # otherwise the fault meets the cell on its way out
             eventually(lambda: number in self._runs(0), PATIENCE)
             time.sleep(self.dice.uniform(0, 0.5))
-        print(f"Cell {number}: {name}", file=sys.stderr)
-        self._faults[name](self, self.dice.choice(HOSTS))
+        print(f"Cell {number}, {work}: {name}", file=sys.stderr)
+        self._faults[name](self, self.dice.choice(self._hosts))
         self.caused[name] += 1
+        self.met[work] += 1
         if first.process.poll() is None:
             self._judge(number, first.answer(), may_lose=name.startswith("kill"))
         else:
@@ -134,14 +145,14 @@ class Campaign:
             if self._judge(self._start_cell(), self.notebook.answer(), name.startswith("kill") and attempt < 3):
                 return
 
-    def _start_cell(self):
+    def _start_cell(self, work="plain"):
         self._cells += 1
         self.notebook.screen.clear()
-        self.notebook.order(code=f"value = cell({self._cells})")
+        self.notebook.order(work=work, number=self._cells)
         return self._cells
 
     def _judge(self, number, answer, may_lose):
-        shown = _lines(self.notebook.screen, number)
+        shown = self._lines(self.notebook.screen, number)
         for lines in shown:
             assert lines == list(range(len(lines))), f"output was lost or repeated: {self.notebook.screen}"
         if "error" in answer:
@@ -151,10 +162,12 @@ class Campaign:
             return False
         self._done.append(number)
         self.outcomes["cell finished"] += 1
-        right = [8 * number, self._done[-3:], len(self._done)]
-        assert answer["values"] == [right] * 2, f"a wrong value came back, in place of {right}"
-        assert [len(lines) for lines in shown] == [text.count("\n") for text in answer["stdout"]] == [LINES] * 2
-        assert all(number in self._runs(host) for host in HOSTS)
+        right = [16 * number, self._done[-3:], len(self._done)]
+        assert answer["values"] == [right] * len(self._hosts), f"a wrong value came back, in place of {right}"
+        assert (
+            [len(lines) for lines in shown] == [text.count("\n") for text in answer["stdout"]] == [LINES] * len(shown)
+        )
+        assert all(number in self._runs(host) for host in self._hosts)
         return True
 
     def _take_over(self, number, killed):
@@ -163,7 +176,7 @@ class Campaign:
         assert self.notebook.answer() == {}
         if number in self._runs(0):
             self._done.append(number)
-            for before, after in zip(_lines(killed.screen, number), _lines(self.notebook.screen, number), strict=True):
+            for before, after in zip(*(self._lines(it.screen, number) for it in (killed, self.notebook)), strict=True):
                 assert {*before, *after} == set(range(LINES)) and after == sorted(set(after))
                 if {*before} & {*after}:
                     assert "may have shown" in "".join(self.notebook.screen), "lines were repeated with no warning"
@@ -173,7 +186,10 @@ class Campaign:
         file = self._folder / f"runs-{host}"
         return list(map(int, file.read_text().split())) if file.exists() else []
 
-
-def _lines(screen, number):
-    found = SHOWN.findall("".join(screen))
-    return [[int(line) for hosts, cell, line in found if int(cell) == number and str(host) in hosts] for host in HOSTS]
+    def _lines(self, screen, number):
+        lines = [[] for _ in self._hosts]
+        for hosts, cell, line in SHOWN.findall("".join(screen)):
+            for first, last in re.findall(r"(\d+)(?:-(\d+))?", hosts) if int(cell) == number else ():
+                for host in range(int(first), int(last or first) + 1):
+                    lines[host].append(int(line))
+        return lines

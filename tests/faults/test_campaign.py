@@ -24,7 +24,9 @@ pytestmark = pytest.mark.timeout(0)  # every call in a campaign has a limit of i
 
 def run(request, campaign, kinds):
     campaign.run(request.config.getoption("--faults") or kinds)
-    print(f"\nFaults: {dict(sorted(campaign.caused.items()))}\nOutcomes: {dict(campaign.outcomes)}")
+    print(
+        f"\nFaults: {dict(sorted(campaign.caused.items()))}\nIn: {dict(campaign.met)}\nOutcomes: {dict(campaign.outcomes)}"
+    )
     assert len(campaign.caused) == kinds and campaign.outcomes[LOST]
 
 
@@ -33,7 +35,7 @@ def small_disk(tmp_path_factory, tmp_path):
     """The local cluster, with its files on a disk that can be filled."""
     with local_place(tmp_path_factory) as place:
         home = place.variables["TPU_NB_HOME"]
-        if subprocess.call(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", home]):
+        if subprocess.call(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", home]):
             pytest.skip("filling a disk needs root, to mount a small one")
         try:
             yield place
@@ -53,7 +55,7 @@ def test_local_cluster(request, small_disk, tmp_path):
     def fill_disk(campaign, host):
         ballast = os.path.join(small_disk.variables["TPU_NB_HOME"], "ballast")
         with contextlib.suppress(OSError), open(ballast, "wb") as file:
-            file.write(bytes(16 << 20))
+            file.write(bytes(64 << 20))
         time.sleep(1)
         os.unlink(ballast)
 
@@ -66,7 +68,7 @@ def test_local_cluster(request, small_disk, tmp_path):
         "fill the disk": fill_disk,
     }
     seed = request.config.getoption("--seed")
-    run(request, Campaign("local", None, str(tmp_path), tmp_path / "campaign", faults, seed), len(faults))
+    run(request, Campaign("local", None, str(tmp_path), tmp_path / "campaign", faults, seed, hosts=4), len(faults))
     eventually(lambda: not small_disk.leftovers())
 
 
@@ -87,7 +89,7 @@ def test_ssh(request, yard):
         time.sleep(campaign.dice.uniform(0, 3))
         machines[host].set_link("up")
 
-    machines, storage = [yard.machines[0], yard.machines[3]], yard.folder_for_all("runs")
+    machines, storage = yard.machines, yard.folder_for_all("runs")
     faults = {
         "kill an executor": kill(0),
         "kill a supervisor": kill(1),
@@ -96,9 +98,13 @@ def test_ssh(request, yard):
         "cut SSH": lambda campaign, host: machines[0].cut_ssh(),
         "delay the network": delay,
     }
-    with ssh_place(yard, 0, 3) as place:
+    with ssh_place(yard) as place:
         seed = request.config.getoption("--seed")
-        run(request, Campaign(place.target, None, str(storage), storage / "campaign", faults, seed), len(faults))
+        run(
+            request,
+            Campaign(place.target, None, str(storage), storage / "campaign", faults, seed, hosts=4),
+            len(faults),
+        )
 
 
 def test_kubernetes(request, kube, tmp_path, monkeypatch):

@@ -23,7 +23,7 @@ jax.monitoring.register_event_listener(lambda event, **_: hits.append(event) if 
 def deep(x):
     for n in range(60):
         x = jax.nn.softmax(x * factor + n) + x.sum() / 99
-    return x.max()
+    return x.max() * factor
 rows = jax.NamedSharding(host.mesh(), jax.P("fsdp"))
 spread = jax.make_array_from_callback((8,), rows, lambda index: np.arange(8.0)[index])
 found = [(float(jax.jit(deep)(x)), len(hits)) for x in (spread, np.arange(8.0))]
