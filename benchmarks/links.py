@@ -39,7 +39,7 @@ class Wired(ScriptedCluster):
         for name, content in {**files_of(spec), contract.CONFIG_FILE: config.to_json().encode()}.items():
             (self._folder / name).write_bytes(content)
         for host, network in enumerate(self._networks[: config.hosts]):
-            own = {environ.SLICE_VARIABLE: str(host), environ.HOST_IN_SLICE_VARIABLE: "0"}
+            own = {environ.SLICE_VARIABLE: "0", environ.HOST_IN_SLICE_VARIABLE: str(host)}
             command = ["nsenter", f"--net={network.path}", sys.executable, self._folder / contract.WORKER_FILE]
             variables = os.environ | own | {environ.ADDRESS_VARIABLE: address(host)}
             self.processes.append(psutil.Popen([*command, self._folder], env=variables, stdout=subprocess.DEVNULL))
@@ -106,7 +106,7 @@ def measure(backend, hosts, workdir, array, file):
         tpu.run(f"assert int({expression}[::97].sum()) == {array[::97].sum()}")
 
     quiet = contextlib.redirect_stderr(io.StringIO())
-    with quiet, tpu_nb.Cluster(backend).slice("v5e-4", hosts, init_jax=False, workdir=workdir) as tpu:
+    with quiet, tpu_nb.Cluster(backend).slice(f"v5e-{4 * hosts}", init_jax=False, workdir=workdir) as tpu:
         tpu.run("import numpy as np")
         before = peaks()
         found = {"A push": seconds(lambda: tpu.push(array=array)), "An upload": seconds(lambda: tpu.upload(file))}

@@ -33,7 +33,8 @@ def cell(number, stops=False):
         print(f"cell {number} line {line}" + f" of {host}" * (line %% 7 == 6))
         time.sleep(0.02)
     done.append(number)
-    return int(total(jax.make_array_from_callback((16,), rows, lambda index: np.full(16, number)[index]))), done[-3:], len(done)
+    x = jax.make_array_from_callback((16,), rows, lambda index: np.full(16, number)[index])
+    return int(total(x)), done[-3:], len(done)
 """ % LINES  # fmt: skip  # noqa: UP031
 SHOWN = re.compile(r"^\[hosts? ([-\d, ]+)\] cell (\d+) line (\d+)", re.MULTILINE)
 

@@ -24,9 +24,8 @@ pytestmark = pytest.mark.timeout(0)  # every call in a campaign has a limit of i
 
 def run(request, campaign, kinds):
     campaign.run(request.config.getoption("--faults") or kinds)
-    print(
-        f"\nFaults: {dict(sorted(campaign.caused.items()))}\nIn: {dict(campaign.met)}\nOutcomes: {dict(campaign.outcomes)}"
-    )
+    print(f"\nFaults: {dict(sorted(campaign.caused.items()))}\nIn: {dict(campaign.met)}")
+    print(f"Outcomes: {dict(campaign.outcomes)}")
     assert len(campaign.caused) == kinds and campaign.outcomes[LOST]
 
 

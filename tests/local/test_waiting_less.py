@@ -102,6 +102,20 @@ def test_so_does_a_line_that_is_more_than_a_name(line):
 
 
 @pytest.mark.slow
+def test_files_and_values_reach_every_host_whole_through_the_others(local, tmp_path):
+    dice = np.random.default_rng(0)
+    contents = {f"{size}.bin": dice.bytes(size) for size in (0, 5, 256 << 10, (256 << 10) + 1, 1 << 20, 3_333_333)}
+    for folder in ("work", "up"):
+        (tmp_path / folder).mkdir()
+        for name, content in contents.items():
+            (tmp_path / folder / name).write_bytes(content)
+    tpu = local.slice("v5e-32", init_jax=False, workdir=tmp_path / "work")
+    tpu.upload(tmp_path / "up")
+    code = "for name, it in contents.items(): assert open(name, 'rb').read() == open(f'up/{name}', 'rb').read() == it"
+    assert len(tpu.run(code, inputs={"contents": contents}).stdout) == 8
+
+
+@pytest.mark.slow
 def test_a_forwarder_that_dies_in_a_push_is_told_as_any_host_is(local):
     tpu, data, verdicts = local.slice("v5e-16", init_jax=False), np.arange(8 << 20), []
     for victim in (1, 2):  # of which only the first passes data on

@@ -1,6 +1,7 @@
 """What earlier releases stored must open for good. Each numbered folder has one format's files, and never changes."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,11 +11,14 @@ import pytest
 import tpu_nb
 from tests.notebooks import outputs_of, text_of
 from tpu_nb._backends.kubernetes import KubernetesBackend
+from tpu_nb._keeper import idle
 from tpu_nb._model.records import LogScope
 from tpu_nb.errors import RemoteError
 
 FORMATS = sorted(Path(__file__).parent.glob("[0-9]*"))
 RERUNS = sorted(Path(__file__).parent.glob("reruns/[0-9]*"))
+MACHINES = sorted(Path(__file__).parent.glob("machines/[0-9]*"))
+SERVICES = sorted(Path(__file__).parent.glob("services/[0-9]*"))
 SWEEPS = sorted(Path(__file__).parent.glob("sweeps/[0-9]*"))
 
 
@@ -27,7 +31,7 @@ class StandInApi(SimpleNamespace):
         return plural
 
     def find(self, path):
-        return self.objects.get(path)
+        return self.objects.get(path.rpartition(f"/{self.namespace}/")[2])
 
     def items(self, path, **query):
         return [item for name, item in self.objects.items() if name.startswith(f"{path}/")]
@@ -83,3 +87,35 @@ def test_a_sweep_opens_whole(cluster):
     assert [(it.run, it.name, it.value) for it in succeeded.metrics()] == [("warm-up", "loss", 2), (None, "loss", 0.5)]
     assert [line.text for line in succeeded.logs(host=0)] == ["rate 2"] and succeeded.usage().cost > 0
     assert "ZeroDivisionError" in str(sweep) and failed.usage().seconds["starting"] > 0
+
+
+@pytest.mark.parametrize("stored", SERVICES, ids=lambda path: path.name)
+def test_a_paused_service_opens_whole(cluster):
+    [service] = cluster.services()
+    assert (service.name, service.status, cluster.service("chat BOT").name) == ("Chat bot", "paused", "Chat bot")
+    assert all(word in str(cluster.services()) for word in ("v5e-4", "user@notebook"))
+
+
+@pytest.mark.core_on_machines
+@pytest.mark.parametrize("stored", MACHINES, ids=lambda path: path.name)
+def test_a_job_on_machines_opens_whole(ssh, yard, stored):
+    home = yard.machines[0].home_of("researcher") / ".tpu_nb"
+    shutil.copytree(stored / "jobs", home / "machine/jobs", dirs_exist_ok=True)
+    for path in (home, *home.rglob("*")):
+        os.chown(path, home.parent.stat().st_uid, home.parent.stat().st_gid, follow_symlinks=False)
+    job = tpu_nb.connect(yard.target(0, 1)).job("night")
+    assert (job.status, job.result()) == ("succeeded", {"score": 3})
+    assert sorted((line.host, line.text) for line in job.logs()) == [(0, "héllo"), (1, "héllo")]
+
+
+@pytest.mark.parametrize("stored", MACHINES, ids=lambda path: path.name)
+def test_a_tpu_vm_heeds_its_stored_settings(stored, monkeypatch):
+    attributes, calls = (stored / "attributes.json").read_text(), []
+    monkeypatch.setattr(idle, "metadata", lambda path: attributes if "recursive" in path else "0")
+    monkeypatch.setattr(idle, "call", lambda *call: calls.append(call) or {"networkEndpoints": [{"ipAddress": "peer"}]})
+    monkeypatch.setattr(idle, "_idle_at", lambda address: 1801)
+    watch = idle.Watch()
+    assert watch._delete_if_idle() > 1700 and not calls
+    watch._used -= 1801
+    watch._delete_if_idle()
+    assert calls[-1][0] == "DELETE" and "/queuedResources/" in calls[-1][1]

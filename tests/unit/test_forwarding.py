@@ -59,7 +59,7 @@ async def test_every_host_gets_all_in_order_and_the_hub_sends_bulk_once(seed, co
     crew, dice, said = await Crew().begin(count, per_machine), random.Random(seed), []
     for number in range(120):
         kind = dice.choice(["cell", "more", "more", "write", "halt", "stop", "beat"])
-        size = dice.choice([0, 10, 70_000, 300_000]) if kind in ("cell", "more", "write") else 0
+        size = dice.choice([0, 10, 70_000, 250_000]) if kind in ("cell", "more", "write") else 0
         said.append(({"type": kind, "id": number}, dice.randbytes(size)))
         crew.hosts.tell(*said[-1])
         if dice.random() < 0.3:

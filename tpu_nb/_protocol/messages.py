@@ -146,6 +146,7 @@ class WriteFile(TypedDict):
     number: int
     name: str
     mode: NotRequired[int]  # in a file's last piece
+    goes_on: NotRequired[bool]  # the hub has cut it, and the next frame has more of it
 
 
 class EndTransfer(_Request):

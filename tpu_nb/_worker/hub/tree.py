@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from tpu_nb._protocol import messages, tree, wire
 from tpu_nb._worker.channel import Channel
 
 _LARGE = 64 << 10  # bytes; less arrives sooner straight from the hub
+_PART = 256 << 10  # a host passes on only whole frames, so each level of the tree adds the time of two
 
 
 class Tree:
@@ -43,10 +45,20 @@ class Tree:
             if not self._is_in_use:
                 self._is_in_use = True
                 self._send(messages.UseTree(type="use_tree"))
-            self._send(messages.Piece(type="piece", order=dict(order)), payload, only=[0], source=source)
+            for part, data in _in_parts(dict(order), memoryview(payload)):
+                self._send(messages.Piece(type="piece", order=part), data, only=[0], source=source)
             return True
         # Also at a heartbeat: a link that breaks while nobody is listening to it costs nothing.
         if self._is_in_use and (kind not in tree.AT_ONCE or kind == "beat"):
             self._is_in_use = False
             self._send(messages.Piece(type="piece"), only=[0])
         return False
+
+
+def _in_parts(order: dict[str, Any], payload: memoryview) -> Iterator[tuple[dict[str, Any], memoryview]]:
+    for start in range(0, len(payload) or 1, _PART):
+        if order["type"] == "write":
+            part = {**order, "goes_on": True} if start + _PART < len(payload) else order
+        else:
+            part = {"type": "more", "id": order["id"]} if start else order
+        yield part, payload[start : start + _PART]

@@ -52,6 +52,8 @@ class Transfers:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 upload.file = path.with_name(f".upload-{upload.name}").open("wb")
             upload.file.write(data)
+            if piece.get("goes_on"):
+                return
             if "mode" in piece:
                 upload.file.close()
                 os.chmod(upload.file.name, piece["mode"])
