@@ -147,7 +147,7 @@ def cells(tpu, hub):
     )
     for title, options in (("identical lines", ""), ("such lines, and more from host 0", ", True")):
         taken, cpu, shown = hub_time(f"emit({LINES}, 1{options})", 5)
-        assert shown.count(f"[hosts 0-{HOSTS - 1}] step") == 5 * LINES
+        assert shown.count(f"[hosts 0-{HOSTS - 1}] step") > 4 * LINES  # the screen leaves out some of a flood
         figures = duration(taken), duration(cpu), f"{LINES / cpu:,.0f}", f"{LINES / cpu / by_line:.1f}"
         row(f"{LINES:,} {title}, printed within a second", *figures)
 

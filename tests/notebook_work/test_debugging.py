@@ -51,6 +51,13 @@ def test_ctrl_c_at_a_prompt_stops_the_cell(tpu, types, code):
     assert tpu.run("print(total(x))").stdout[0] == "496.0\n"
 
 
+@pytest.mark.slow
+def test_a_python_that_dies_before_it_answers_the_debugger_is_told(tpu, types):
+    types("__import__('os').kill(__import__('os').getpid(), 9)")
+    with pytest.raises(HostLost, match="SIGKILL"):
+        tpu.run("breakpoint()\npass")
+
+
 def test_one_prompt_moves_all_stopped_hosts_through_a_collective(tpu, types, capsys):
     prompts = types("p mine", "host 3", "p mine", "all mine + 1", "n", "", "p whole", "x", "x.shape", "x.sum()", "c")
     tpu.run("mine = 10 * host.index\nbreakpoint()\nwhole = float(total(x))\nwhole += 1\nwhole += 1")

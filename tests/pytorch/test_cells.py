@@ -155,6 +155,43 @@ def test_profile_brings_back_each_ranks_trace(tpu, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_restart_that_an_error_suggests_goes_on_training(tpu, capsys):
+    tpu.run(
+        """
+        torch.manual_seed(0)
+        ddp = torch.nn.parallel.DistributedDataParallel(raw := torch.nn.Linear(5, 3))
+        adam = torch.optim.Adam(parameters := list(ddp.parameters()), 0.1)
+        decay = torch.optim.lr_scheduler.ExponentialLR(adam, 0.5)
+        def learn():
+            (loss := ddp(torch.ones(5)).square().sum()).backward()
+            adam.step(); adam.zero_grad(); decay.step()
+            return loss.item()
+        """,
+        setup="model",
+    )
+    tpu.restart()
+    expected = tpu.run("print([learn() for _ in range(5)][2:])").stdout
+    tpu.restart()
+    with pytest.raises(RemoteError) as failure:
+        tpu.run("learn(); learn(); a, b, c, d, e = torch.ones(5, 99); 1 / (rank - 1); total()")
+    tpu.restart(keep=json.loads(re.search(r"keep=(\[.*\])", str(failure.value))[1]))
+    assert tpu.run("print([learn() for _ in range(3)])").stdout == expected
+    tpu.run("ddp.eval(); raw.bias.requires_grad = False; raw.weight.grad = torch.ones(3, 5)")
+    tpu.restart(keep=["raw"])
+    tpu.run("assert raw is ddp.module and not (raw.training or raw.bias.requires_grad) and raw.weight.grad.sum() == 15")
+    assert "not its optimizer `adam`, which now has lost its state" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_model_under_fsdp_is_of_its_class_after_an_edit(tpu, workdir):
+    (workdir / "net.py").write_text(source := "import torch\nclass Net(torch.nn.Sequential): pass\n")
+    tpu.run("import net; from torch.distributed.fsdp import fully_shard")
+    tpu.run("sharded = fully_shard(net.Net(torch.nn.Linear(7, 5)), mesh=mesh)")
+    (workdir / "net.py").write_text(f"{source}MORE = 1")
+    tpu.run("assert net.MORE and isinstance(sharded, net.Net); sharded(torch.ones(7)).sum().backward()")
+
+
+@pytest.mark.slow
 def test_a_model_under_fsdp_and_its_optimizer_are_kept(tpu):
     tpu.run(
         """
@@ -176,5 +213,7 @@ def test_a_model_under_fsdp_and_its_optimizer_are_kept(tpu):
     assert tpu.run("print([step() for _ in range(2)])").stdout == expected
     with pytest.raises(TpuError, match=r"under FSDP or DDP.*state_dict"):
         tpu.pull("model")
+    with pytest.raises(TpuError, match=r"optimizer of DTensors.*state_dict"):
+        tpu.pull("optimizer")
     tpu.run("state = model.state_dict()")
     assert {name: it.shape for name, it in tpu.pull("state").items()} == {"weight": (5, 7), "bias": (5,)}

@@ -124,3 +124,16 @@ def test_the_local_cluster_serves_a_bucket_under_its_url_and_says_what_is_missin
     (local.home / "volumes/gs/runs/tuned").symlink_to(engine.prefix() / "model")
     tpu.serve("gs://runs/tuned").wait()
     assert "Paris" in "".join(tpu_nb.connect("local").service("tuned")._ask("What is the capital of France?"))
+
+
+@pytest.mark.slow
+def test_a_paused_service_is_not_answered_by_whatever_has_taken_its_port(local, project):
+    port, tpu = free_port(), local.slice("v5e-4", workdir=project, init_jax=False)
+    (paused := tpu.serve(["server.py", port], port=port, name="first")).scale(0)
+    tpu.serve(["server.py", port], port=port, name="second").wait()
+    with pytest.raises(TpuError, match=f"Port {port} is in use"):
+        paused.scale(1)
+    with pytest.raises(TpuError, match="That is a service"):
+        local.cluster.job("second")
+    wrong = tpu.serve(["server.py", free_port()], port=(other := free_port()))
+    eventually(lambda: f"listen on port {other}. It last said: listening" in wrong._repr_mimebundle_()["text/plain"])

@@ -62,6 +62,25 @@ def test_a_failure_is_told_with_its_cure(kube, model, args, cure):
         with_stand_in(kube).serve(model, args=args).wait(timeout=120)
 
 
+def test_other_weights_never_pass_for_those_that_are_served(kube, capsys):
+    kube.testbed.bucket("models")
+    tpu = with_stand_in(kube, storage="gs://models", init_jax=False)
+
+    def train():
+        (job := tpu.submit("from tpu_nb import host; (host.storage / 'config.json').touch()", name="tune")).wait()
+        return job
+
+    job = train()
+    (service := tpu.serve(job)).wait(timeout=120)
+    first = ready(service)
+    tpu.serve(job).wait(timeout=120)
+    assert ready(service) == first and "goes on with the weights that it has loaded" in capsys.readouterr().err
+    tpu.serve(train()).wait(timeout=120)
+    assert ready(service) != first
+    with pytest.raises(TpuError, match="has a service 'tune', which serves gs://models/tune"):
+        tpu.serve("org/tune")
+
+
 def test_what_the_cluster_or_the_account_lacks(kube, capsys):
     lacking = {it.name for it in kube.cluster.check() if it.ok is False and "serve" in it.needed_for}
     assert lacking == {"LeaderWorkerSet", "Managed Prometheus", "Custom Metrics Adapter"}

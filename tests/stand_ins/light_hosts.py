@@ -5,6 +5,7 @@ They run no Python of their own. A cell is `pass`, or `emit(...)`, which prints 
 
 import asyncio
 import contextlib
+import functools
 import json
 import resource
 import socket
@@ -25,6 +26,11 @@ from tpu_nb._worker.supervisor.log_feed import LogFeed
 from tpu_nb._worker.tasks import spawn
 
 TICK = 0.1
+
+
+@functools.cache
+def _steps(start, stop):
+    return "".join(f"step {step}\n" for step in range(start, stop))
 
 
 class LightHost:
@@ -67,10 +73,9 @@ class LightHost:
         await asyncio.sleep(self._number * 37 % 100 / 250 if seconds else 0)
         ticks = max(1, round(seconds / TICK))
         for tick in range(ticks) if hosts is None or self._number in hosts else ():
-            new = [f"step {step}" for step in range(lines * tick // ticks, lines * (tick + 1) // ticks)]
-            new += ["saved"] * (first_prints_more and not self._number)
-            self._batches.add("\n".join(new) + "\n")
-            if logged:
+            text = _steps(lines * tick // ticks, lines * (tick + 1) // ticks)
+            self._batches.add(text + "saved\n" * (first_prints_more and not self._number))
+            if logged and (new := text.splitlines()):
                 fields = {"stream": "stdout", "host": self._number, "attempt": 0, "time": time.time()}
                 self._feed.add(len(new), logformat.encode_lines(new, self._logged, **fields))
                 self._logged += len(new)

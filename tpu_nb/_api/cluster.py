@@ -312,6 +312,9 @@ class Cluster:
         advice = f"Did you mean {close[0]!r}?" if close else "cluster.jobs() lists those that there are."
         if lanes_of(name, jobs):
             advice = f"That is a sweep, and each of its trials is a job: cluster.sweep({name!r}).jobs"
+        with contextlib.suppress(TpuError):  # no services here, or no right to see them
+            if serving(self._backend).find(clean_name(name)):
+                advice = f"That is a service: cluster.service({name!r}) has its logs(), and delete()."
         raise TpuError(f"There is no job named {name!r} in {self._backend.target}. {advice}")
 
     def sweep(self, name: str) -> Sweep:

@@ -20,7 +20,7 @@ from tpu_nb._manifests import STANDARD, as_asked, redacted, vllm
 from tpu_nb._manifests.secret import MAX_TASK
 from tpu_nb._manifests.service import service_objects
 from tpu_nb._model import services as model
-from tpu_nb._model.services import ServiceSpec
+from tpu_nb._model.services import ServiceRecord, ServiceSpec
 from tpu_nb._model.spec import JobSpec, Manifest, version_of
 from tpu_nb._model.volumes import parse_volume
 from tpu_nb._monitor.usage import hourly, price_of
@@ -46,6 +46,7 @@ def service_spec(job_for: Callable[[str, bool], JobSpec], workdir: Workdir, what
             raise TpuError(f"A command needs the port= that it listens on, such as 8000, not {port!r}.")
         if not (command := [*checked_words("A command", what), *args]):
             raise TpuError('The command is empty. Give one such as ["python", "server.py"].')
+        command = ["python", *command] if command[0].endswith(".py") else command
         script = next((it for it in command[1:] if not it.startswith("-")), "") if "python" in command[0] else ""
         stem = os.path.splitext(os.path.basename(script or command[0]))[0]
         own |= {"kind": "command", "what": shlex.join(command)[:200], "args": tuple(command), "port": port}
@@ -76,14 +77,17 @@ def dry_run(backend: Backend, spec: ServiceSpec) -> Manifest:
 
 def start(backend: Backend, spec: ServiceSpec) -> Service:
     source, name = serving(backend), spec.job.name
-    if not spec.job.named and (old := source.find(name)) and old.record.owner != spec.job.owner:
-        raise TpuError(
-            f"{old.record.owner} has a service {name!r}. Give yours another name=, or that one to replace theirs."
-        )
+    if (old := source.find(name)) and not spec.job.named:
+        _check_same(old.record, spec)
     with Call() as call:
         source.apply(spec, call.waiting)
     if not (info := source.find(name)):
         raise TpuError(f"Service {name!r} was deleted as it was made. Serve it again.")
+    if spec.weights and old and old.replicas and old.record.revision == info.record.revision:
+        notice(
+            f"Service {name!r} goes on with the weights that it has loaded. If the folder has changed, "
+            f"service.scale(0) and then scale({spec.least}) load them again."
+        )
     if not backend.simulated:
         price = price_of(backend, info.as_job())
         cost = f"costs {hourly(info.as_job(), price)}" if price else "is billed"
@@ -95,6 +99,15 @@ def start(backend: Backend, spec: ServiceSpec) -> Service:
             wait = duration_text(model.FALLBACK_AFTER)
             notice(f"If it has no {spec.shape} in {wait}, it starts on {spec.fallback}, until a TPU replica is ready.")
     return Service(backend, info, spec.job.env.get("VLLM_API_KEY"))
+
+
+def _check_same(old: ServiceRecord, spec: ServiceSpec) -> None:
+    """A name that we have made up must not replace something else."""
+    if old.owner != spec.job.owner or (spec.kind == "model" and old.what != spec.what):
+        raise TpuError(
+            f"{old.owner} has a service {old.name!r}, which serves {old.what}. Give this one another name=, or that "
+            "one to replace it."
+        )
 
 
 def _as_served(job: JobSpec, kind: services.Kind) -> JobSpec:
@@ -110,10 +123,11 @@ def _as_served(job: JobSpec, kind: services.Kind) -> JobSpec:
 def _model(what: object) -> dict[str, Any]:
     if isinstance(what, Job) and not what.storage:
         raise TpuError(f"Job {what.name!r} has no storage, so it has left no model. Give cluster.slice storage=.")
-    what = what.storage if isinstance(what, Job) else what
+    if isinstance(what, Job):
+        return {**_model(what.storage), "made_by": what._info.uid}
     if not isinstance(what, str | os.PathLike) or not (text := os.fspath(what).strip()):
         raise TpuError(f"serve takes a model's name or URL, a job, or a command with its port=, not {what!r}.")
-    if isinstance(what, str) and (on_hub := _ON_THE_HUB.fullmatch(text[:300])) and not os.path.isdir(text):
+    if isinstance(what, str) and (on_hub := _ON_THE_HUB.fullmatch(text[:300])) and not os.path.exists(text):
         return {"model": on_hub[1]}
     weights = parse_volume("The model", text)
     if weights.kind == "folder" and not os.path.isdir(weights.path):

@@ -93,7 +93,11 @@ def service_objects(spec: ServiceSpec, namespace: str, placement: Placement) -> 
     for name, part in service_pods.parts_of(spec).items():
         objects.append(named("v1", "Secret", name, data={contract.TASK_FILE: base64.b64encode(part).decode()}))
     # Keyed, so that it tells nothing of the tokens in it.
-    seen = [list(_pod_templates(objects)), [it for it in objects if it["kind"] in ("Secret", "ConfigMap")]]
+    seen = [
+        list(_pod_templates(objects)),
+        [it for it in objects if it["kind"] in ("Secret", "ConfigMap")],
+        spec.made_by,
+    ]
     revision = hmac.new(spec.job.token.encode(), json.dumps(seen).encode(), hashlib.sha256).hexdigest()[:12]
     for pod in _pod_templates(objects):
         pod["metadata"]["labels"][keys.REVISION] = revision

@@ -27,6 +27,8 @@ _NOT_FOR_ARGS = {
 
 
 def check_args(args: Sequence[str]) -> None:
+    for flag in (word.split()[0] for word in args if re.match(r"--?[\w-]+\s", word)):
+        raise TpuError(f"In args, {flag} and its value must be two words, or one as in {flag}=VALUE.")
     for flag, cure in _NOT_FOR_ARGS.items():
         if _find(args, [flag]):
             raise TpuError(f"Leave {flag} out of args. {cure}")
@@ -43,8 +45,14 @@ def command(spec: ServiceSpec, on_gpu: bool) -> list[str]:
         while found := _find(args, flags):
             del args[found[0] : found[1]]
     devices = spec.gpus if on_gpu else spec.job.shape.devices
+    asked = _number(args, _TENSOR) * _number(args, _DATA) * _number(args, _PIPELINE)
+    if asked > devices or (devices % asked and not _find(args, _TENSOR)):
+        raise TpuError(
+            f"The parallel sizes in args multiply to {asked}, which does not divide the {devices} devices of a "
+            f"{spec.job.shape}. Change them, or the shape."
+        )
     defaults = {
-        _TENSOR: max(1, devices // _number(args, _DATA) // _number(args, _PIPELINE)),
+        _TENSOR: devices // asked,
         ("--served-model-name",): spec.what,
         ("--shutdown-timeout",): DRAIN,
     }

@@ -28,6 +28,7 @@ class ServiceSpec:
     args: tuple[str, ...] = ()  # for vLLM, or the whole command
     model: str = ""  # its name on the Hub, or where its `weights` are
     weights: Volume | None = None
+    made_by: str = ""  # the run that has left them, since the next leaves others in the same place
     port: int = services.PORT
     least: int = 1
     most: int = 1

@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 
 from tpu_nb._model.services import ServiceRecord
-from tpu_nb._protocol.services import Failure
+from tpu_nb._protocol.services import AWAITS_PORT, Failure
 
 # Words of the log, and what the server does after them.
 STAGES = {
@@ -33,6 +33,7 @@ _CURES = {
         'There is no such model. Check its name, and for a private one pass env={"HF_TOKEN": ...} to cluster.slice. '
         "A folder must have a config.json."
     ),
+    r"couldn't connect to ": "Hugging Face did not give the model. Check its name, and that the hosts can reach it.",
     r"larger than the available KV cache": 'There is too little HBM for its context. Pass args=["--max-model-len=N"].',
     r"RESOURCE_EXHAUSTED|No available memory for the cache|GiB exceeds|CUDA out of memory": (
         f"There is too little HBM for the model. {_SMALLER}"
@@ -53,13 +54,13 @@ def stage(record: ServiceRecord, lines: Sequence[str]) -> str:
             return line
         if record.kind == "model" and (found := next((it for sign, it in STAGES.items() if sign in line), None)):
             return found
-    last = f". It last said: {_plain(lines[-1])[:150]}" if lines else ""
-    return f"Starting the server{last}"
+    doing = next((line for line in lines if line.startswith(AWAITS_PORT)), "Starting the server")
+    return f"{doing}. It last said: {_plain(lines[-1])[:150]}" if lines and lines[-1] != doing else doing
 
 
 def cause(record: ServiceRecord, failure: Failure) -> str:
     lines = [line for line in map(_plain, failure["lines"]) if line.strip()]
-    for line in lines if record.kind == "model" else ():
+    for line in [*lines, failure["how"]] if record.kind == "model" else ():
         if cure := _cure(record, line):
             return f"{cure}\nIt said: {line.strip()}"
     # vLLM ends with an error that only points back to the first.

@@ -15,6 +15,7 @@ FRONT_PORT = 8493  # at which the launcher passes requests on to any other serve
 READY_PATH, METRICS_PATH = "/.tpu-nb/ready", "/.tpu-nb/metrics"
 REVISION_VARIABLE = "TPU_NB_REVISION"
 STARTUP_LIMIT = 3600
+AWAITS_PORT = "Waiting for the command to listen on port"  # begins a line of the log
 
 # Requests that wait, and a histogram of the seconds until they are first answered.
 VLLM_WAITING, VLLM_LATENCY = "vllm:num_requests_waiting", "vllm:time_to_first_token_seconds"

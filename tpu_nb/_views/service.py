@@ -19,7 +19,8 @@ def service_table(snapshot: ServiceSnapshot, figures: bool = True) -> Table:
     if not (info := snapshot.info):
         return Table(Marked("quiet", f"Service {printable(snapshot.name)} has been deleted"), (), ())
     record = info.record
-    title = f"Service {printable(record.name)} is {info.status}: {printable(record.what)} on {record.shape}"
+    state = "has failed" if info.status == "failed" else f"is {info.status}"
+    title = f"Service {printable(record.name)} {state}: {printable(record.what)} on {record.shape}"
     rows = [_row(snapshot, number, replica, figures) for number, replica in enumerate(info.replicas)]
     notes = [*snapshot.stage.splitlines(), paused_words(info) if info.status == "paused" else idle_words(info)]
     if record.most > record.least:

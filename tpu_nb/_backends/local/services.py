@@ -35,6 +35,10 @@ from tpu_nb.errors import TpuError
 
 _RECORD, _START, _STATE, _PROCESS, _LOG = "record.json", "start.json", "state.json", "process.json", "log"
 _ENGINE = ("transformers", "torch", "accelerate", "fastapi", "uvicorn", "openai")
+_SIMULATED = (
+    "The local cluster runs one replica on CPUs, with no fallback. Of vLLM's settings it heeds only "
+    "--served-model-name, so it asks for no key."
+)
 _FOR_THE_HUB = ("HF_", "XDG_CACHE_HOME")  # so that the notebook's downloads serve
 
 
@@ -49,16 +53,16 @@ class LocalServices:
         command, variables = self._command(spec), {"JAX_PLATFORMS": "cpu", **spec.job.env}
         paths = self._volumes(spec.job)
         config = folders.config_of(spec.job, hub_address="", scratch=str(folder / "scratch"), **paths).to_json()
-        seen = json.dumps([command, variables, config, spec.port, spec.what]).encode() + spec.files
+        seen = json.dumps([command, variables, config, spec.port, spec.what, spec.made_by]).encode() + spec.files
         record = spec.record(hashlib.sha256(seen).hexdigest()[:12], None)
-        if spec.most > 1 or spec.fallback or (spec.kind == "model" and spec.args):
-            print("The local cluster runs one replica on CPUs, with no fallback and no vLLM flags.", file=sys.stderr)
+        if spec.most > 1 or spec.fallback or (spec.kind == "model" and (spec.args or "VLLM_API_KEY" in variables)):
+            print(_SIMULATED, file=sys.stderr)
         make_private(self._root)
         with locked(self._root / ".lock"):
             old = self.find(spec.job.name)
             if not (old and old.record.revision == record.revision and old.replicas):
                 self._stop(folder, progress)
-                _refuse_if_taken(spec)
+                _refuse_if_taken(spec.port if spec.kind == "command" else 0)
                 shutil.rmtree(folder, ignore_errors=True)
                 make_private(folder / "files")
                 (folder / "files/0").write_bytes(spec.files)
@@ -88,7 +92,10 @@ class LocalServices:
                 self._stop(folder, progress)
                 _write(folder / _STATE, json.dumps({"paused": ""}))
             elif not _launcher(folder):
+                _refuse_if_taken(json.loads((folder / _START).read_text())["plan"]["port"])
                 self._start(folder)
+        if replicas > 1:
+            print(_SIMULATED, file=sys.stderr)
 
     def tend(self, info: ServiceInfo) -> None:
         pass
@@ -191,11 +198,11 @@ def _launcher(folder: Path) -> psutil.Process | None:
     return None
 
 
-def _refuse_if_taken(spec: ServiceSpec) -> None:
+def _refuse_if_taken(port: int) -> None:
     """Whatever listens there would pass for the server."""
     with socket.socket() as probe:
-        if spec.kind == "command" and not probe.connect_ex((environ.LOOPBACK, spec.port)):
-            raise TpuError(f"Port {spec.port} is in use on this machine. Give the command and port= another.")
+        if port and not probe.connect_ex((environ.LOOPBACK, port)):
+            raise TpuError(f"Port {port} is in use on this machine. Give the command and port= another.")
 
 
 def _write(file: Path, text: str) -> None:

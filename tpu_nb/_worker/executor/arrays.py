@@ -24,6 +24,16 @@ def largest_variables(shell: Any, only_ready: bool = False) -> list[tuple[str, i
     return sorted(sizes.items(), key=lambda item: -item[1])[:5]
 
 
+def worth_keeping(shell: Any) -> list[str]:
+    """The largest variables, and all models, optimizers and schedulers: a setup cell would reset one in silence."""
+    arrays, names = current().arrays, [name for name, _ in largest_variables(shell, only_ready=True)]
+    for name, value in list(shell.user_ns.items()):
+        if name not in names and name not in shell.user_ns_hidden and hasattr(type(value), "load_state_dict"):
+            found = [array for _, array in objects.find(name, value, arrays.is_array)]
+            names += [name] if found and all(map(arrays.is_ready, found)) else []
+    return names
+
+
 def with_local_parts(value: Any, name: str, notes: dict[str, None], inside: bool = True) -> Any:
     """Also `inside` lists, tuples and dicts. `notes` gets a line for each array of which this is not the whole."""
     arrays = current().arrays

@@ -10,7 +10,7 @@ from typing import Any, assert_never
 from tpu_nb._protocol import facts, messages, wire
 from tpu_nb._protocol.members import ranks_per_host
 from tpu_nb._worker.executor import names
-from tpu_nb._worker.executor.arrays import largest_variables
+from tpu_nb._worker.executor.arrays import largest_variables, worth_keeping
 from tpu_nb._worker.executor.command import Command
 from tpu_nb._worker.executor.debugger import Debugging
 from tpu_nb._worker.executor.errors import Sources
@@ -97,7 +97,7 @@ class Questions:
             case "names":
                 return names.matches(question["text"], self._namespace)
             case "where":
-                keepable = [name for name, _ in largest_variables(self._shell, only_ready=True)]
+                keepable = worth_keeping(self._shell)
                 pending = [name for name, _ in largest_variables(self._shell) if name not in keepable]  # or donated
                 return self._look({"keepable": keepable, "pending": pending})
             case _:

@@ -6,7 +6,7 @@ import asyncio
 import itertools
 import json
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tpu_nb._protocol import facts, messages, wire
 from tpu_nb._worker.channel import Channel, parts
@@ -16,6 +16,14 @@ from tpu_nb._worker.hub.tree import Tree
 T = TypeVar("T")
 
 LOOK_PATIENCE = 2.0  # for a host to say where it is
+_FOR_EXECUTORS = messages.types_of(messages.ExecutorQuestion)
+
+
+class _Question(NamedTuple):
+    kind: str
+    expected: int
+    answers: dict[int, Any]
+    complete: asyncio.Event
 
 
 class Hosts:
@@ -29,7 +37,7 @@ class Hosts:
         self.tree = Tree(count, per_machine, self._send)
         self.followers = Followers(self.firsts, self._send)
         self._numbers = itertools.count()
-        self._questions: dict[int, tuple[int, dict[int, Any], asyncio.Event]] = {}
+        self._questions: dict[int, _Question] = {}
 
     def add(self, hello: messages.HostHello, channel: Channel) -> None:
         self.addresses[hello["host"]], self.channels[hello["host"]] = hello.get("address", ""), channel
@@ -67,7 +75,7 @@ class Hosts:
         number = next(self._numbers)
         answers: dict[int, Any] = {}
         complete = asyncio.Event()
-        self._questions[number] = (len(hosts), answers, complete)
+        self._questions[number] = _Question(question["type"], len(hosts), answers, complete)
         question["question"] = number
         self.tell(question, only=hosts)
         timer = asyncio.get_running_loop().call_later(timeout if hosts else 0, complete.set)
@@ -80,10 +88,15 @@ class Hosts:
 
     def answered(self, host: int, header: messages.Answer) -> None:
         if question := self._questions.get(header["question"]):
-            expected, answers, complete = question
-            answers[host] = header["answer"]
-            if len(answers) == expected:
-                complete.set()
+            question.answers[host] = header["answer"]
+            if len(question.answers) == question.expected:
+                question.complete.set()
+
+    def executors_are_gone(self) -> None:
+        """So what they have been asked is not waited for."""
+        for question in self._questions.values():
+            if question.kind in _FOR_EXECUTORS:
+                question.complete.set()
 
 
 def grouped(by_host: Mapping[int, T]) -> list[tuple[facts.Ranges, T]]:

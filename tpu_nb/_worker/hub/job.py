@@ -233,6 +233,7 @@ class Job:
         cell, self.cell = self.cell, None
         self.recorder.journal.reports.forget_hosts()
         self._widgets.clear()
+        self.hosts.executors_are_gone()
         goes_on = loss["kind"] == "pod" or self.config.workload.takes_cells
         if goes_on:
             cause = self._judge({"end": {"lost": loss}}).headline or "Python was restarted on request."

@@ -210,7 +210,8 @@ class Notebook:
 
     async def _debug(self, request: messages.Debug) -> messages.AnswersReply:
         cell, hosts = self._job.cell, set(wire.from_ranges(request["hosts"]))
-        reply = await self._answers(request, hosts or (cell.prompts.move() if cell else ()))
+        asked = (hosts or cell.prompts.move()) if cell else ()  # with no cell, the Python that had stopped is gone
+        reply, cell = await self._answers(request, asked), self._job.cell
         return {**reply, "stopped": wire.to_ranges(cell.prompts.stopped if cell else ())}
 
     async def _keep(self, request: messages.Keep) -> messages.KeepReply:

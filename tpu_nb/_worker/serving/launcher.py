@@ -58,9 +58,10 @@ class Launcher:
             command = ray_nodes.join(self._plan, self._role, command, variables, self._say)
             how = f"It {describe_exit(self._serve(command, variables, start))}"
         except (InstallError, OSError) as error:
-            self._say(how := f"It could not be started: {error}")
+            self._log.write("stderr", [how := f"It could not be started: {error}"])
         follows_its_leader = self._role == "worker" and self._plan["kind"] == "model"
-        if not (self._is_stopping or self._was_ready or follows_its_leader):
+        starts_again = self._was_ready and isinstance(self._control, InCluster)
+        if not (self._is_stopping or starts_again or follows_its_leader):
             with contextlib.suppress(OSError):
                 revision, lines = os.environ[services.REVISION_VARIABLE], [line[:500] for line in self._last]
                 self._control.write({"failure": {"revision": revision, "how": how, "lines": lines}})
@@ -86,6 +87,8 @@ class Launcher:
         if self._plan["has_front"] and self._role != "worker":
             listener = front.listen(isinstance(self._control, InCluster))
             self._front, port = front.Front(listener, self._plan["port"]), listener.getsockname()[1]
+        if self._plan["kind"] == "command" and self._role != "worker":
+            self._log.write("stdout", [f"{services.AWAITS_PORT} {self._plan['port']}"])
         self._server = server = subprocess.Popen(
             command,
             env=variables,

@@ -124,9 +124,13 @@ class Successors:
                     new = base.__new__(kind, items)
         if new is not value:
             self._new[id(value)] = value, new
-        if not objects.is_closed(kind) or (issubclass(kind, type) and value.__module__ == "__main__"):
+        if not objects.is_closed(kind) or (issubclass(kind, type) and self._may_be_changed(value)):
             self._todo.append(new)
         return new
+
+    def _may_be_changed(self, cls: type) -> bool:
+        """A cell's class, or one that a library has derived from the user's, as FSDP does."""
+        return cls.__module__ == "__main__" or any(id(base) in self._new for base in cls.__bases__)
 
     def _is_sealed(self, value: Any) -> bool:
         if (kind := type(value)) is GeneratorType:

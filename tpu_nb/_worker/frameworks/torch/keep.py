@@ -1,7 +1,7 @@
 """Tensors, meshes and models across a restart.
 
 A module under FSDP or DDP holds process groups, and cannot be saved. Its state can, and goes back into the module that
-a setup cell has made again. So does that of an optimizer, unless its parameters are kept too.
+a setup cell has made again. So does that of its parts, and that of an optimizer unless its parameters are kept too.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import functools
 import pickle
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,24 @@ from tpu_nb._worker.values import TravelError
 @dataclass
 class _State:
     of: dict[str, Any]
+    # What a module's state dict leaves out, by the names of its parts.
+    training: dict[str, bool] = field(default_factory=dict)
+    learning: dict[str, tuple[bool, Any]] = field(default_factory=dict)  # requires_grad, and the gradient
+
+    @classmethod
+    def read(cls, value: Any) -> _State:
+        state = cls(value.state_dict())
+        if _is_a(value, "nn", "Module"):
+            state.training = {name: it.training for name, it in value.named_modules()}
+            state.learning = {name: (it.requires_grad, it.grad) for name, it in value.named_parameters()}
+        return state
+
+    def load_into(self, value: Any) -> None:
+        value.load_state_dict(self.of)
+        for name, module in value.named_modules() if self.training else ():
+            module.training = self.training.get(name, module.training)
+        for name, parameter in value.named_parameters() if self.learning else ():
+            parameter.requires_grad, parameter.grad = self.learning.get(name, (parameter.requires_grad, None))
 
 
 class TorchKept(Kept):
@@ -34,31 +52,35 @@ class TorchKept(Kept):
         return functools.partial(_reduce, with_data)
 
     def _leave(self, values: dict[str, Any], with_data: bool) -> dict[str, Any]:
-        if not (torch := sys.modules.get("torch")):
-            return values
-        optimizers = {name: it for name, it in values.items() if isinstance(it, torch.optim.Optimizer)}
-        by_state = [name for name, it in values.items() if tensors.is_wrapped(it)]
+        optimizers = {name: it for name, it in values.items() if _is_a(it, "optim", "Optimizer")}
+        wrapped = {key for it in list(self._namespace.values()) if tensors.is_wrapped(it) for key in _parameters(it)}
+        by_state = [
+            name
+            for name, it in values.items()
+            if tensors.is_wrapped(it) or (_is_a(it, "nn", "Module") and wrapped & _parameters(it))
+        ]
         others = [
             it for name, it in values.items() if name not in (*optimizers, *by_state) and not hasattr(it, "optimizer")
         ]
-        whole = {id(tensor) for _, tensor in objects.find("", others, tensors.is_tensor)}
+        whole = {id(tensor) for _, tensor in objects.find("", others, tensors.is_tensor)} - wrapped
         for name, optimizer in optimizers.items():
-            if any(id(it) not in whole for group in optimizer.param_groups for it in group["params"]):
+            if _parameters(optimizer) - whole:
                 by_state.append(name)
         # A scheduler would go on with a copy of its optimizer.
         by_state += [
             name for name, it in values.items() if any(getattr(it, "optimizer", None) is values[n] for n in by_state)
         ]
         # FSDP shards its parameters to give its state, so a mere check leaves it alone.
-        return values | {name: _State(values[name].state_dict() if with_data else {}) for name in by_state}
+        return values | {name: _State.read(values[name]) if with_data else _State({}) for name in by_state}
 
     def _arrive(self, load: Callable[[], dict[str, Any]], processes: list[int]) -> dict[str, Any]:
         values = load()
+        self._tell_of_optimizers_left_out(values)
         for name, value in values.items():
             if not isinstance(value, _State):
                 continue
             if hasattr(made := self._namespace.get(name), "load_state_dict"):
-                made.load_state_dict(value.of)  # type: ignore[union-attr]
+                value.load_into(made)
                 values[name] = made
             else:
                 values[name] = value.of
@@ -67,6 +89,27 @@ class TorchKept(Kept):
                     "now its state dict, for load_state_dict."
                 )
         return values
+
+    def _tell_of_optimizers_left_out(self, values: dict[str, Any]) -> None:
+        """A setup cell has made them again, so no NameError would."""
+        made = dict(self._namespace)
+        models = {name: _parameters(made[name]) for name in values if _is_a(made.get(name), "nn", "Module")}
+        for name in (name for name, it in made.items() if name not in values and _is_a(it, "optim", "Optimizer")):
+            if model := next((model for model, own in models.items() if own & _parameters(made[name])), None):
+                is_the_same = isinstance(values[model], _State)
+                fate = "has lost its state" if is_the_same else "does not train it. Make it again, from its parameters"
+                self._notice(f"`{model}` was kept, but not its optimizer `{name}`, which now {fate}.")
+
+
+def _is_a(value: Any, package: str, kind: str) -> bool:
+    return objects.is_a(value, getattr(sys.modules.get(f"torch.{package}"), kind, ()))
+
+
+def _parameters(value: Any) -> set[int]:
+    """The ids of a module's, or of an optimizer's."""
+    if _is_a(value, "nn", "Module"):
+        return set(map(id, value.parameters()))
+    return {id(it) for group in value.param_groups for it in group["params"]}
 
 
 def _reduce(with_data: bool, value: Any, path: str) -> Any:

@@ -9,6 +9,7 @@ import zlib
 from typing import Any
 
 from tpu_nb._protocol import facts, wire
+from tpu_nb._worker import objects
 from tpu_nb._worker.frameworks.pulling import Found, ShardPacker
 from tpu_nb._worker.frameworks.torch import tensors
 from tpu_nb._worker.values import TravelError
@@ -27,6 +28,12 @@ class TorchPacker(ShardPacker):
             raise TravelError(
                 f"`{self.name}` holds a module under FSDP or DDP, which works only on the hosts. Set "
                 "`state = model.state_dict()` in a cell, and pull that. It follows later training."
+            )
+        is_optimizer = objects.is_a(value, getattr(sys.modules.get("torch.optim"), "Optimizer", ()))
+        if is_optimizer and any(map(tensors.is_dtensor, value.state)):
+            raise TravelError(
+                f"`{self.name}` holds an optimizer of DTensors, which works only on the hosts. Set "
+                "`state = optimizer.state_dict()` in a cell, and pull that."
             )
         if not tensors.is_tensor(value) or not tensors.is_dense(value):
             return super().reducer_override(value)
