@@ -22,7 +22,7 @@ class Proxy:
             asyncio.new_event_loop(),
             itertools.count(),
         )
-        logging.getLogger("asyncio").setLevel(logging.ERROR)  # held data often finds its connection closed
+        logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # held data often finds its connection closed
         server = self._loop.run_until_complete(asyncio.start_server(self._serve, "127.0.0.1"))
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         cluster["server"] = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"

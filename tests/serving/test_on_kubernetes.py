@@ -86,7 +86,7 @@ def test_what_the_cluster_or_the_account_lacks(kube, capsys):
     assert lacking == {"LeaderWorkerSet", "Managed Prometheus", "Custom Metrics Adapter"}
     with pytest.raises(SliceUnavailable, match=r'cluster.install\("lws"\)'):
         with_stand_in(kube, "v5e-8").serve("org/model")
-    kube.kubectl("create", "service", "clusterip", "model", "--tcp=80")
+    kube.kubectl("create", "service", "clusterip", "model--serve", "--tcp=80")
     with pytest.raises(TpuError, match="is not tpu_nb's"):
         with_stand_in(kube).serve("org/model")
     assert not leftovers(kube)

@@ -47,6 +47,11 @@ def gpu_workload_of(it: ServiceRecord) -> tuple[str, str, str]:
     return "apps/v1", "Deployment", f"{it.stem}-gpu"
 
 
+def anchor_name(name: str) -> str:
+    """Of its Service. A JobSet makes one too, under the job's own name."""
+    return f"{resource_name(name)}--serve"
+
+
 def state_name(stem: str) -> str:
     return f"{stem}-state"
 
@@ -69,7 +74,7 @@ def service_objects(spec: ServiceSpec, namespace: str, placement: Placement) -> 
     files: dict[str, Any] = {"binaryData": {contract.WORKER_FILE: base64.b64encode(worker_zip()).decode()}}
     files |= {"data": {contract.RAY_SHIM_FILE: ray.SHIM}} if spec.kind == "ray" else {}
     objects = [
-        named("v1", "Service", resource_name(spec.job.name), spec=front_door),
+        named("v1", "Service", anchor_name(spec.job.name), spec=front_door),
         named("v1", "Secret", stringData=dict.fromkeys(values, secret.REDACTED)),
         named("v1", "ConfigMap", **files),
         named("v1", "Secret", state_name(spec.stem)),

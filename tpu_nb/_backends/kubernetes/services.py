@@ -21,6 +21,7 @@ from tpu_nb._manifests import Placement, keys
 from tpu_nb._manifests.service import (
     LWS_GROUP_INDEX,
     MADE_AT_EACH_START,
+    anchor_name,
     gpu_workload_of,
     path_of,
     service_objects,
@@ -31,7 +32,6 @@ from tpu_nb._model.records import JobStatus, LogLine, parse_log_line
 from tpu_nb._model.services import Replica, ServiceInfo, ServiceRecord, ServiceSpec
 from tpu_nb._model.spec import JobSpec, Manifest
 from tpu_nb._protocol import contract, services
-from tpu_nb._protocol.names import resource_name
 from tpu_nb._transport.stream import Stream
 from tpu_nb._worker.serving.control import decoded, encoded
 from tpu_nb.errors import SliceBusy, SliceUnavailable, TpuError
@@ -49,9 +49,9 @@ class KubernetesServices:
     def apply(self, spec: ServiceSpec, progress: Progress) -> None:
         for folder in (it for it in (*spec.job.volumes, spec.weights) if it and it.kind == "folder"):
             raise TpuError(f'Pods cannot see the folder {folder}. Use "gs://BUCKET/PATH" or "pvc://CLAIM/PATH".')
-        anchor = self._api.find(self._path("v1", "Service", resource_name(spec.job.name)))
+        anchor = self._api.find(self._path("v1", "Service", anchor_name(spec.job.name)))
         if anchor and not label(anchor, keys.SERVICE):
-            raise TpuError(f"The namespace has a Service {spec.job.name!r} that is not tpu_nb's. Choose another name.")
+            raise TpuError(f"The Service {anchor['metadata']['name']} is not tpu_nb's. Choose another name.")
         old = self._read(anchor) if anchor else None
         if old and (kept := self._api.find(self._path("v1", "Secret", old.record.stem))):
             token = base64.b64decode(kept["data"][contract.TOKEN_FILE]).decode()
@@ -208,7 +208,7 @@ class KubernetesServices:
         return ServiceInfo(record, created(anchor), wanted, replicas, failure, state.get("paused", ""), address)
 
     def _anchor(self, name: str) -> Item | None:
-        anchor = self._api.find(self._path("v1", "Service", resource_name(name)))
+        anchor = self._api.find(self._path("v1", "Service", anchor_name(name)))
         return anchor if anchor and label(anchor, keys.SERVICE) else None
 
     def _pods(self, record: ServiceRecord, leaving_too: bool = False) -> list[Item]:
