@@ -10,6 +10,7 @@ from measuring import duration, head, row, seconds
 import tpu_nb
 from tests.testbed import Testbed, install
 
+ROUNDS = 3
 COMPILE = """
 import time, jax, jax.numpy as jnp
 from tpu_nb import host
@@ -18,7 +19,7 @@ def loss(layers, x):
         x = jax.nn.standardize(x + jax.nn.gelu(jax.nn.softmax(x @ w) @ w.T))
     return (x**2).mean()
 rows = jax.NamedSharding(host.mesh(), jax.P("fsdp"))
-shapes = [jax.ShapeDtypeStruct((64, 32 + n), "float32") for n in range(24)], jax.ShapeDtypeStruct((64, 64), "float32", sharding=rows)
+shapes = [jax.ShapeDtypeStruct((64, 32 + n), "float32") for n in range(8)], jax.ShapeDtypeStruct((64, 64), "float32", sharding=rows)
 began = time.perf_counter()
 jax.jit(jax.grad(loss)).lower(*shapes).compile()
 taken = time.perf_counter() - began
@@ -61,7 +62,7 @@ def installing(bed):
 
     ways = [(bed.bare_image, "/wheels"), (bed.bare_image, "/wheels /wheels/uv"), (bed.image, "/wheels")]
     with contextlib.redirect_stderr(io.StringIO()):
-        rounds = [[first_cell(*way) for way in ways] for _ in range(5)]
+        rounds = [[first_cell(*way) for way in ways] for _ in range(ROUNDS)]
     head("JAX and Optax in the bare image, 1 host", "With pip", "With uv", "pip ÷ uv", "An image that has them")
     for place, title in enumerate(("First cell", "Of that, installing")):
         pip, uv, present = (statistics.median(it[place] for it in way) for way in zip(*rounds, strict=True))

@@ -60,7 +60,7 @@ class _Mirror:
         self.read_at = 0.0
         self._columns = [column["name"] for column in listing.get("columnDefinitions", ())]
         items = map(self._of_row, listing["rows"] or ()) if self._columns else listing["items"] or ()
-        self._items = {_name(item): item for item in items}
+        self._items = {_name(item): _light(item) for item in items}
         self._unread = 0
 
     def read(self) -> list[Item]:
@@ -75,12 +75,20 @@ class _Mirror:
         if event["type"] == "DELETED":
             self._items.pop(_name(item), None)
         else:
-            self._items[_name(item)] = item
+            self._items[_name(item)] = _light(item)
         self.version, self._unread = item["metadata"]["resourceVersion"], self._unread + 1
         return self._unread <= max(LONG, len(self._items) // _COMPRESSION)
 
     def _of_row(self, row: Item) -> Item:
         return {"metadata": row["object"]["metadata"], "cells": dict(zip(self._columns, row["cells"], strict=True))}
+
+
+def _light(item: Item) -> Item:
+    """Most of an object is what nobody here reads, and the garbage collector would go through again and again."""
+    for entry in item["metadata"].get("managedFields", ()):
+        entry.pop("fieldsV1", None)
+    item.get("status", {}).pop("images", None)
+    return item
 
 
 def _name(item: Item) -> tuple[str, str]:

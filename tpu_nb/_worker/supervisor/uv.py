@@ -63,11 +63,9 @@ async def command(pip: Path, folder: Path, variables: Mapping[str, str]) -> tupl
     def find() -> str | None:
         return shutil.which("uv", path=f"{folder}/bin:{variables['PATH']}")
 
-    if (config := await ask_pip("config", "list")) is None or not (settings := as_for_uv(config)):
-        return None
-    if not find():
-        await ask_pip("install", "--no-deps", "--no-compile", "--only-binary=uv", "--retries=0", f"-t{folder}", _UV)
-    if not (uv := find()):
+    fetch = "install", "--no-deps", "--no-compile", "--only-binary=uv", "--retries=0", f"--target={folder}", _UV
+    config, _ = await asyncio.gather(ask_pip("config", "list"), asyncio.sleep(0) if find() else ask_pip(*fetch))
+    if config is None or not (settings := as_for_uv(config)) or not (uv := find()):
         return None
     own = {name: value for name, value in variables.items() if not name.startswith("UV_")}  # which pip would not heed
     own |= {"SSL_CERT_FILE": bundle} if (bundle := own.get("REQUESTS_CA_BUNDLE")) else {}
