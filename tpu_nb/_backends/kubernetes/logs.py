@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import queue
 import threading
 import time
-from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 from tpu_nb._backends.base import LogsGone
 from tpu_nb._backends.kubernetes.api import Api, Item
-from tpu_nb._backends.kubernetes.log_feed import Arrival, HubFeed
+from tpu_nb._backends.kubernetes.log_feed import HubFeed
+from tpu_nb._backends.kubernetes.many_logs import ManyLogs
 from tpu_nb._backends.kubernetes.pod_log import PodLog
 from tpu_nb._backends.kubernetes.pods import attempt_of, created, host_of, worker_state
 from tpu_nb._manifests.controllers import controller_of
@@ -24,7 +23,6 @@ from tpu_nb.errors import TpuError
 
 MOST_STREAMS = 16  # with more hosts than this, new lines come through the hub, and the pods are read in turn
 _POLL = 1.0
-_MOST_HELD = 16  # of a host's arrivals, while its pod is read
 
 
 class JobLogs:
@@ -94,52 +92,16 @@ class JobLogs:
                 done |= {log for log in turn if not log.more}
 
     def _follow_many(self) -> Iterator[list[LogLine]]:
-        """A pod is read only for what the hub has not given. With no hub, each is read in turn."""
-        held: defaultdict[int, deque[Arrival]] = defaultdict(lambda: deque(maxlen=_MOST_HELD))
-        reading: dict[PodLog, Future[list[LogLine]]] = {}
-        read_at: dict[PodLog, float] = {}
-        news_at: dict[int, float] = {}  # by host; 0 for its first arrival, which has only old lines
-        began, surveyed = time.monotonic(), -math.inf
         round_time = _POLL * len(self._hosts) / MOST_STREAMS / 2
-
-        def is_due(log: PodLog) -> bool:
-            is_unheard = not feed.is_live or log.host not in news_at
-            if log in read_at:
-                pause = _POLL / 4 if log.is_behind else round_time if is_unheard else math.inf
-                return log.more or now - read_at[log] > pause
-            return log.is_behind or (is_unheard and now - began > 3 * _POLL)
-
-        with contextlib.closing(HubFeed(self._hub, self._hosts)) as feed, ThreadPoolExecutor(MOST_STREAMS) as pool:
+        with contextlib.closing(ManyLogs(HubFeed(self._hub, self._hosts), MOST_STREAMS, round_time)) as many:
             while True:
-                if time.monotonic() - surveyed > _POLL:
-                    with contextlib.suppress(Unreachable):
-                        if self._survey():
-                            break
-                    surveyed = time.monotonic()
-                for arrival in feed.take(0.02 if reading else _POLL / 4):
-                    held[host := arrival[0]["host"]].append(arrival)
-                    news_at[host] = time.monotonic() if host in news_at else 0
-                now, lines = time.monotonic(), []
-                for log in [log for log, future in reading.items() if future.done()]:
-                    lines += reading.pop(log).result()
-                    read_at[log] = now
-                free = [log for log in self._current() if log not in reading]
-                for log in free:
-                    lines += self._take(log, held[log.host])
-                # A host that has just printed goes before those that only have a long past.
-                due = sorted(filter(is_due, free), key=lambda log: (not news_at.get(log.host), read_at.get(log, 0)))
-                for log in due[: 2 * MOST_STREAMS - len(reading)]:
-                    reading[log] = pool.submit(log.read_some)
-                yield lines
-                time.sleep(0 if reading else _POLL / 20)
-            yield [line for future in reading.values() for line in future.result()]
-
-    def _take(self, log: PodLog, arrivals: deque[Arrival]) -> Iterator[LogLine]:
-        """Those of a later attempt wait for its pod."""
-        while arrivals and (self._reuses_pods or arrivals[0][0]["attempt"] <= log.attempt):
-            head, records = arrivals.popleft()
-            if self._reuses_pods or head["attempt"] == log.attempt:
-                yield from log.take(head, records)
+                with contextlib.suppress(Unreachable):
+                    if self._survey():
+                        break
+                deadline = time.monotonic() + _POLL
+                while time.monotonic() < deadline:
+                    yield many.new_lines(self._current(), self._reuses_pods)
+            yield many.rest()
 
     def _stream(self) -> Iterator[list[LogLine]]:
         arrivals: queue.Queue[list[LogLine] | TpuError] = queue.Queue(4 * MOST_STREAMS)
