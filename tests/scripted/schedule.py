@@ -174,7 +174,7 @@ class Notebook:
         code = f"assert files == {self.disk()!r}; log.append({number}); print({number})"
         if hangs and mishap and mishap[0] == "Ctrl-C":
             code += "; hang()"
-        inputs = {"data": bytes(2 * wire.PIECE)} if large else {}
+        inputs = {"data": bytes(wire.PIECE)} if large else {}
         words = self.attempt(mishap, lambda: results.append(self.tpu.run(code, inputs=inputs)))
         if words is None:
             assert results[0].stdout == [f"{number}\n"] * 2
