@@ -61,7 +61,7 @@ def test_the_views_know_ranks_and_nothing_opens_jax(tpu):
     assert "data 2 × model 4" in repr(tpu.topology(of="mesh"))
     view.refresh()
     health = view._feed.latest
-    assert [host.host for host in health.hosts] == [0, 1] and all(host.memory > 4e8 for host in health.hosts)
+    assert [host.host for host in health.hosts] == [0, 1] and all(host.ram > 4e8 for host in health.hosts)
     with pytest.raises(RemoteError, match="ZeroDivisionError"):
         tpu.run("1 / 0")
     assert tpu.run("print([it for it in sys.modules if it.startswith('jax')])").stdout == ["[]\n"] * 8
