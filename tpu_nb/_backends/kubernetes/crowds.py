@@ -31,7 +31,8 @@ class Crowds:
         query = {"labelSelector": labels, "fieldSelector": fields}
         if expected <= LONG:
             return self._api.items(path, **query)
-        rows = self._mirrors.items(path, includeObject="Metadata", **query)
+        # From the API server's cache, which is as current as a watch. Otherwise it may read every pod whole from etcd.
+        rows = self._mirrors.items(path, includeObject="Metadata", resourceVersion=0, **query)
         jobs = [_job_of(row) for row in rows]
         crowds = {job for job, count in Counter(jobs).items() if job and count > LONG}
         groups: dict[object, list[Item]] = {}
