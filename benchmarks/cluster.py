@@ -69,12 +69,13 @@ def by_hand(bed, name, code, until):
     while not until(f"{path}/{name}"):
         time.sleep(0.1)
     taken = time.perf_counter() - started
-    bed.admin.delete(f"{path}/{name}")
-    await_no_pods(bed)
+    clear_away(bed)
     return taken
 
 
-def await_no_pods(bed):
+def clear_away(bed):
+    """A job that has ended keeps its pods, for their logs."""
+    bed.admin.delete(f"{jobset.API}/namespaces/default/jobsets")
     while bed.admin.items("/api/v1/namespaces/default/pods"):
         time.sleep(0.2)
 
@@ -95,7 +96,7 @@ def starting(bed, cluster):
         with cluster.slice("v5e-16", env=CPU, workdir=None) as tpu:
             first["us"].append(seconds(lambda: tpu.run("import jax; jax.device_count();")))
             later["us"] += [seconds(lambda: tpu.run("pass")) for _ in range(50)]
-        await_no_pods(bed)
+        clear_away(bed)
     show("A no-op cell; by hand, a JobSet that does nothing", medians(later))
     show("First cell; by hand, a JobSet that joins JAX and prints", medians(first))
 
@@ -160,4 +161,4 @@ def with_delay(bed, workdir):
         proxy.sent.clear()
         tpu.push(array=np.ones(10**7, np.uint8))
         show("Bytes that a push of 10 MB to 4 sends", {"hand": 10**7, "us": sum(proxy.sent)}, "{:,}".format)
-    await_no_pods(bed)
+    clear_away(bed)
