@@ -105,15 +105,15 @@ def test_stop_leaves_the_ranks_in_step(tpu, pause):
         cell = tpu.start(f"while True:\n    {pause}\n    total()\n    steps += 1")
         eventually(lambda: tpu.pull("steps", each=True)[0] > 5)
         tpu.interrupt()
-        assert cell.done and tpu.run("print(total())").stdout == ["28\n"] * 8
+        assert tpu.run("print(total())").stdout == ["28\n"] * 8 and cell.done
 
 
 @pytest.mark.slow
 def test_the_debugger(tpu, types, capsys):
-    prompts = types("p rank", "rank 5", "p rank", "x", "n", "p whole", "c")
+    prompts = types("p rank", "rank 5", "p rank", "x", "n", "n", "p whole", "c")
     tpu.run("breakpoint()\nwhole = total()\npass")
     shown = re.sub(r"\x1b\[[\d;]*m", "", capsys.readouterr().out)
-    assert prompts == ["ipdb on rank 0 on host 0> "] * 2 + ["ipdb on rank 5 on host 1> "] * 5
+    assert prompts == ["ipdb on rank 0 on host 0> "] * 2 + ["ipdb on rank 5 on host 1> "] * 6
     assert "\n0\n" in shown and "\n5\n" in shown and "\n28\n" in shown and "[2:4, 2:4] of [4, 8]" in shown
 
 
@@ -133,7 +133,6 @@ def test_hosts_chooses_all_the_ranks_of_a_host(tpu):
     assert tpu.pull("ran", each=True) == [False] * 4 + [True] * 4
 
 
-@pytest.mark.slow
 def test_files_travel_once_for_each_host(tpu, tmp_path):
     (tmp_path / "in.txt").write_text("up")
     tpu.upload(tmp_path / "in.txt")

@@ -130,7 +130,7 @@ def _read(
         return pieces, link.epoch, *link.ask({"type": "read", "host": host, "path": path, "pieces": pieces})
 
     def first_answer() -> wire.Message[Any] | None:
-        part = asked[0][3].parts.get(host)
+        part = next(iter(asked[0][3].parts.values()), None)  # only one executor answers for the host
         return part if part and part.complete else None
 
     try:
