@@ -22,9 +22,9 @@ CLONE_NEWNET = 0x40000000
 
 def run(workdir):
     head("To the first token", "Direct", "Through url", "More", "url ÷ direct")
-    os.environ.update(HF_HUB_OFFLINE="1")
     options = {"init_jax": False, "workdir": None}
     command, model = engine.command(PORT, engine.prefix() / "model")
+    os.environ.update(HF_HUB_OFFLINE="1")  # only now, because a new machine has just fetched the model
     service = tpu_nb.connect("local").slice("v5e-4", env=engine.variables(), **options).serve(command, port=PORT)
     compare("Local cluster", service, model, os.getpid())
     with Testbed.start() as bed:
