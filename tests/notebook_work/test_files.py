@@ -7,6 +7,7 @@ import zlib
 
 import pytest
 
+from tests.places import eventually
 from tpu_nb._session import landing
 from tpu_nb._session.call import Call
 from tpu_nb._worker.folders import Entry
@@ -91,10 +92,32 @@ def test_an_interrupted_transfer_leaves_the_old_file_and_no_part_of_the_new(tpu,
     (source.parent / "half").mkdir()
     for transfer in (lambda: tpu.upload("source/a.bin", "half/"), lambda: tpu.download("whole.bin", "half")):
         midway(interrupt)
-        with pytest.raises(KeyboardInterrupt) as stopped:
+        with pytest.raises(KeyboardInterrupt, match=r"load of .* was stopped") as stopped:
             transfer()
         assert len(stopped.value._render_traceback_()) == 1
     assert tpu.run("!ls -A half; cat half/a.bin").stdout == ["a.bin\nold"] * 4 and not os.listdir("half")
+
+
+def test_nor_does_an_interrupt_that_cuts_a_write_short(tpu, source, midway):
+    def interrupt():
+        tpu._session.connector.job.link.cut()
+        raise KeyboardInterrupt
+
+    midway(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        tpu.upload("source/a.bin", "cut/")
+    assert tpu.run("print(os.listdir('cut'))").stdout == ["[]\n"] * 4
+
+
+def test_nor_an_upload_whose_notebook_is_gone(tpu, shared_place, workdir, source, midway):
+    def take_over():
+        eventually(lambda: all(".upload-" in it for it in tpu.run("!ls -A left").stdout))
+        other = shared_place.slice(name=tpu.job.name, workdir=workdir)
+        eventually(lambda: other.run("print(os.listdir('left'))").stdout == ["[]\n"] * 4)
+
+    midway(take_over)
+    with pytest.raises(TpuError, match="Another notebook has attached"):
+        tpu.upload("source/a.bin", "left/")
 
 
 def test_a_download_into_the_project_is_not_sent_back_until_it_is_edited(tpu, workdir):

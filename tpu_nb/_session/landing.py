@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from tpu_nb._protocol import wire
-from tpu_nb._session.call import Call
+from tpu_nb._session.call import Call, Interrupt
 from tpu_nb._worker.folders import Entry
 from tpu_nb._worker.units import size_text
 from tpu_nb.errors import TpuError
@@ -54,6 +54,8 @@ def land(files: Arriving, remote: str, local: AnyPath | None, progress: Progress
             count += 1
     except OSError as error:
         raise TpuError(f"Downloading {remote} to {target} failed: {error.strerror or error}.") from None
+    except KeyboardInterrupt:
+        raise Interrupt(f"The download of {remote} was stopped. Only whole files were kept.") from None
     if not count:
         raise TpuError(f"{remote} holds no files.")
     return target

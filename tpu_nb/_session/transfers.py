@@ -14,7 +14,7 @@ from typing import Any
 from tpu_nb._protocol import messages, wire
 from tpu_nb._protocol.members import hosts_of
 from tpu_nb._protocol.wording import hosts_phrase
-from tpu_nb._session.call import POLL, Call, notice
+from tpu_nb._session.call import POLL, Call, Interrupt, notice
 from tpu_nb._session.landing import AnyPath, Progress, land
 from tpu_nb._session.requests import ask
 from tpu_nb._transport.link import Link, Mailbox
@@ -26,6 +26,7 @@ _BATCH = 4 * wire.PIECE - 1  # bytes of one request
 _BATCH_FILES = 500
 _AHEAD = 8  # requests, so that the way there and back costs nothing
 _CHECK_EVERY = 256  # pieces, so that a full disk shows before the end
+_TIDYING = 3.0  # seconds
 
 _Pieces = list[tuple[str, int, int, int]]
 
@@ -46,8 +47,12 @@ def upload(link: Link, source: Path, files: Sequence[Entry], remote: str, call: 
             number = min(it["next"] for it in _answers(link, end, call, "Uploading"))
     except OSError as error:
         raise TpuError(f"Uploading {source} failed: {error.strerror}.") from None
+    except KeyboardInterrupt:
+        raise Interrupt(f"The upload of {source.name} was stopped. Only whole files were kept.") from None
     finally:
-        link.forget(link.ask({**end, "over": True})[0])
+        # Ctrl-C during a write cuts the connection, so this waits for the next one.
+        with contextlib.suppress(TpuError), Call(_TIDYING) as tidying:
+            ask(link, {**end, "over": True}, tidying, "Ending the upload")
 
 
 def listing(source: Path) -> list[Entry]:

@@ -16,6 +16,7 @@ from tpu_nb._worker.hub.job import Job
 from tpu_nb._worker.hub.recall import CellFrame, Recall
 from tpu_nb._worker.hub.recorder import Extras
 from tpu_nb._worker.hub.replies import reply_later
+from tpu_nb._worker.tasks import spawn
 
 _IDLE_GRACE = 3.0
 _ANSWER_PATIENCE = 600.0
@@ -52,6 +53,7 @@ class Notebook:
         self._replaced: set[str] = set()
         self._last_cell: dict[str, str] = {}  # by client, so that one who reconnects knows whether to send it again
         self._upload: _Upload | None = None
+        self._transfers: set[str] = set()  # of files, which the client has begun and not ended
         self._active = self._present = time.monotonic()
 
     @property
@@ -79,6 +81,7 @@ class Notebook:
             _dismiss(self._channel)
         if client != self._client:
             self._replaced.add(self._client)
+            self._abandon_transfers()
         self._channel, self._client, self._upload = channel, client, None
         self._present = time.monotonic()
         channel.on_frame, channel.on_close, channel.on_drain = self._request, self._disconnect, self._events.pump
@@ -124,6 +127,13 @@ class Notebook:
         self._channel = self._upload = None
         self._events.attach(None)
 
+    def _abandon_transfers(self) -> None:
+        """Only the client that began one can go on with it."""
+        while self._transfers:
+            name = self._transfers.pop()
+            end: messages.EndTransfer = {"type": "transferred", "upload": name, "over": True, "fetched": []}
+            spawn(self._answers(end, self._job.hosts.firsts))
+
     def _request(self, request: messages.NotebookToHub, payload: wire.Buffer) -> None:
         job, channel = self._job, self._channel
         if not channel or request["type"] not in _KNOWN:
@@ -151,8 +161,11 @@ class Notebook:
             case "read":
                 job.pulls.read(request, channel)
             case "write":
+                self._transfers.add(request["upload"])
                 job.hosts.tell(request, payload, only=job.hosts.firsts, source=channel)
             case "transferred":
+                if request["over"]:
+                    self._transfers.discard(request["upload"])
                 job.fetched.update(map(os.path.normpath, request["fetched"]))
                 reply_later(channel, request["id"], self._answers(request, job.hosts.firsts))
             case "interrupt":
