@@ -105,8 +105,10 @@ def test_torch_xla_on_one_host(local):
         is_lazy = lambda: torch_xla._XLAC._check_tensor_need_materialization([state["twice"]])
         before = is_lazy()
     """)
-    seen = tpu.run("print(before, is_lazy(), xr.is_spmd(), xr.global_runtime_device_count(), 'jax' in sys.modules)")
-    assert seen.stdout == ["[True] [False] True 4 False\n"]
+    seen = tpu.run("print(before, is_lazy(), xr.is_spmd(), xr.global_runtime_device_count())")
+    assert seen.stdout == ["[True] [False] True 4\n"]
     state = tpu.pull("state")
     assert state["twice"].ravel().tolist() == list(range(0, 70, 2)) and state["sum"] == 595
     assert str(state["half"].dtype) == "bfloat16" and state["half"].ravel().tolist() == list(range(35))
+    # mark_sharding itself imports JAX.
+    assert tpu.run("print(sys.modules['jax._src.xla_bridge'].backends_are_initialized())").stdout == ["False\n"]
