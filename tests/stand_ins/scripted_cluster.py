@@ -173,6 +173,11 @@ class ScriptedJob:
         self.within(lambda: None)
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
+        # The closing starts more tasks, and one that is left would keep its hub in memory for good.
+        while tasks := asyncio.all_tasks(self._loop):
+            for task in tasks:
+                task.cancel()
+            self._loop.run_until_complete(asyncio.wait(tasks))
         self._loop.close()
 
     def _open(self):
