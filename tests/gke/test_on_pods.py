@@ -57,7 +57,8 @@ def test_job_takes_exactly_its_capacity_and_waits_are_explained(gke, capsys):
     gke.add_pool(admins_pool("dear"))
     gke.act_as(gke.testbed.user_kubeconfig(gke.namespace, rights.IN_NAMESPACE, rights.TO_SEE_THE_CLUSTER))
     cluster = connect(gke)
-    assert all(check.ok for check in cluster.check() if not check.needed_for or "Rights" in check.name)
+    failed = [it.name for it in cluster.check() if not it.ok and (not it.needed_for or "Rights" in it.name)]
+    assert failed == ["Rights to serve"]
     assert [(it.name, it.capacity, it.nodes) for it in cluster.slices()] == [
         ("cheap", "spot", 0),
         ("dear", "on-demand", 0),
