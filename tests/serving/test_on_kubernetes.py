@@ -125,6 +125,8 @@ def test_the_fallback_takes_over_and_goes_with_no_notebook(kube, monkeypatch):
         pod = next(it for it in objects if it["metadata"]["name"].endswith("-gpu"))["spec"]["template"]["spec"]
         assert pod["containers"][0]["image"] == vllm.GPU_IMAGE
         pod["containers"][0]["image"] = kube.testbed.image
+        on_tpus = next(it for it in objects if it["kind"] == "Deployment")["spec"]["template"]["spec"]
+        on_tpus["containers"][0]["startupProbe"]["initialDelaySeconds"] = 10  # the GPUs must serve until then
 
     def give_gpus(count):
         amounts = dict.fromkeys(("capacity", "allocatable"), {"nvidia.com/gpu": str(count)})  # noqa: RUF024

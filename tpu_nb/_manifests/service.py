@@ -120,12 +120,15 @@ def _pod_templates(tree: object) -> Iterator[dict[str, Any]]:
 
 
 def _plan(spec: ServiceSpec, record: ServiceRecord, namespace: str) -> services.Plan:
+    def pods(roles: str) -> str:
+        query = urlencode({"labelSelector": f"{keys.SERVICE}={spec.stem},{keys.ROLE} in ({roles})"})
+        return f"{path_of(namespace, 'v1', 'Pod')}?{query}"
+
     workload = path_of(namespace, *workload_of(record))
     plan = spec.plan(spec.port, spec.kind != "model", task.FOLDER, state_name(spec.stem))
     plan["stop"] = workload if spec.kind == "ray" else f"{workload}/scale"
     if spec.fallback:
-        on_tpus = urlencode({"labelSelector": f"{keys.SERVICE}={spec.stem},{keys.ROLE} in (server,worker)"})
-        plan["tpu_pods"] = f"{path_of(namespace, 'v1', 'Pod')}?{on_tpus}"
+        plan["tpu_pods"], plan["tpu_servers"] = pods("server,worker"), pods("server")
         plan["gpu_scale"] = f"{path_of(namespace, *gpu_workload_of(record))}/scale"
         plan["gpu_replicas"], plan["fallback_after"] = spec.least, model.FALLBACK_AFTER
     return plan

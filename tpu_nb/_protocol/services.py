@@ -40,6 +40,7 @@ class Plan(TypedDict):
     gpu_replicas: NotRequired[int]
     fallback_after: NotRequired[float]
     tpu_pods: NotRequired[str]  # the path that lists them
+    tpu_servers: NotRequired[str]  # and those of them that take requests
 
 
 class State(TypedDict, total=False):

@@ -38,6 +38,14 @@ class InCluster:
         else:
             kube.call("PATCH", self._plan["stop"], {"spec": {"replicas": 0}})
 
+    def release_gpus(self) -> None:
+        """A server gets requests only once its pod is ready, which is some probes after it begins to answer."""
+        if path := self._plan.get("tpu_servers"):
+            pods = (it for it in kube.call("GET", path)["items"] if "deletionTimestamp" not in it["metadata"])
+            conditions = (it for pod in pods for it in pod["status"].get("conditions", ()))
+            if any((it["type"], it["status"]) == ("Ready", "True") for it in conditions):
+                self.scale_gpus(0)
+
     def scale_gpus(self, count: int) -> None:
         if (path := self._plan.get("gpu_scale")) and kube.call("GET", path)["spec"].get("replicas", 0) != count:
             kube.call("PATCH", path, {"spec": {"replicas": count}})
@@ -57,5 +65,5 @@ class OnThisMachine:
     def stop(self) -> None:
         os.kill(os.getpid(), signal.SIGTERM)
 
-    def scale_gpus(self, count: int) -> None:
+    def release_gpus(self) -> None:
         pass

@@ -138,7 +138,7 @@ class Launcher:
                 next_look = time.monotonic() + every
                 with contextlib.suppress(OSError, http.client.HTTPException):
                     if self._was_ready and self._role == "server":
-                        self._control.scale_gpus(0)
+                        self._control.release_gpus()
                     self._pause_if_idle(self._last_use(), "it had no request")
             time.sleep(every if self._was_ready else 0.2)
 
