@@ -1,6 +1,8 @@
 """What is the same on the local cluster and on Kubernetes."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -12,6 +14,7 @@ import tpu_nb
 from tests.places import eventually
 from tests.serving import engine
 from tests.serving.conftest import free_port, pieces
+from tpu_nb._backends.local.services import _launcher
 from tpu_nb.errors import TpuError
 
 
@@ -31,6 +34,18 @@ def leftovers(place):
     return place.kubectl("get", kinds, "-o", "name", "-l", "app.kubernetes.io/managed-by=tpu-nb").split() + [
         it for it in place.leftovers() if it.startswith("pod/")
     ]
+
+
+def test_a_replica_ends_whichever_thread_gets_the_signal(local, project):
+    port = free_port()
+    service = local.slice("v5e-4", workdir=project, env={"KEY": ""}).serve(["python", "server.py", port], port=port)
+    try:
+        service.wait(timeout=120)
+        launcher = _launcher(service._services._folder(service.name))
+        os.kill(launcher.threads()[-1].id, signal.SIGTERM)  # Linux then prefers that thread
+        eventually(lambda: service.status != "ready")
+    finally:
+        service.delete()
 
 
 def test_a_command_is_served_found_updated_paused_and_deleted(place, project, monkeypatch):

@@ -102,7 +102,9 @@ class Launcher:
         (copying := threading.Thread(target=self._copy_output, daemon=True)).start()
         if self._role != "worker":
             threading.Thread(target=self._watch, args=(port,), daemon=True).start()
-        code = server.wait()
+        # A plain wait would sleep through a SIGTERM that another thread has caught.
+        while (code := server.poll()) is None:
+            time.sleep(0.1)
         kill_group(server.pid)
         copying.join(2)
         return code
