@@ -44,7 +44,8 @@ def kubernetes_checks(api: Api, fleet: Fleet) -> Iterator[Check]:
     bind = f"kubectl create rolebinding {keys.US}-{fresh_name('user')} {in_namespace}--role={keys.US} --user={user}"
     cure = f"{apply_command([role], in_namespace)}\n{bind}"
     yield _rights(f"Rights in namespace {api.namespace}", lacking, cure)
-    yield _cluster_rights(api, viewer, user, "Rights to see the cluster", "seeing who holds what")
+    lacking_to_see = lacking_rights(api, rights.TO_SEE_THE_CLUSTER, "")  # the role's watches only save time
+    yield _rights("Rights to see the cluster", lacking_to_see, _cluster_cure(viewer, user), "seeing who holds what")
     yield _jobset(api, may_create="create jobsets" not in lacking)
     yield _tpus(fleet)
     if api.find(f"/apis/{KUEUE_API}"):
@@ -59,13 +60,16 @@ def kubernetes_checks(api: Api, fleet: Fleet) -> Iterator[Check]:
     yield _rights("Rights to serve", lacking_rights(api, rights.FOR_SERVING, api.namespace), cure, "serve")
     yield from serving_checks.checks(api)
     if api.find(f"/apis/{SLICE_API}"):
-        yield _cluster_rights(api, slicer, user, "Rights to form Slices", "dynamic slicing without Kueue")
+        lacking_to_form = lacking_rights(api, rights.FOR_SLICING, "")
+        yield _rights(
+            "Rights to form Slices", lacking_to_form, _cluster_cure(slicer, user), "dynamic slicing without Kueue"
+        )
 
 
-def _cluster_rights(api: Api, role: rights.Rule, user: str, title: str, needed_for: str) -> Check:
+def _cluster_cure(role: rights.Rule, user: str) -> str:
     name = role["metadata"]["name"]
     bind = f"kubectl create clusterrolebinding {fresh_name(name)} --clusterrole={name} --user={user}"
-    return _rights(title, lacking_rights(api, role["rules"], ""), f"{apply_command([role])}\n{bind}", needed_for)
+    return f"{apply_command([role])}\n{bind}"
 
 
 def failed(name: str, error: TpuError, needed_for: str = "") -> Check:
