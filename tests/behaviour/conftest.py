@@ -9,7 +9,8 @@ from tests.places import HOST, SHARDED, ipython, kubernetes_place, local_place, 
 
 
 @pytest.fixture(scope="module")
-def workdir(tmp_path_factory):
+def workdir(shared_place, tmp_path_factory):
+    """One for each back end, or a later one would get the files of an earlier one's tests."""
     return tmp_path_factory.mktemp("workdir")
 
 
