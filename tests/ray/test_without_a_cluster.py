@@ -1,18 +1,24 @@
-"""The RayJob's manifest, its log filter, and how its head counts attempts."""
+"""The RayJob's manifest, its log filter, and how its head starts and counts attempts."""
 
 import asyncio
 import json
+import os
+import socket
 import subprocess
 import sys
+import urllib.request
 from datetime import UTC, datetime
 
 import pytest
 
+from tests.places import eventually
 from tpu_nb._hardware import Shape
 from tpu_nb._manifests.log_filter import host_of_pod, log_filter
 from tpu_nb._model.records import JobInfo, JobStatus, LogScope
-from tpu_nb._protocol.contract import EXIT_FAILED, EXIT_RESTART
+from tpu_nb._protocol import environ
+from tpu_nb._protocol.contract import EXIT_FAILED, EXIT_RESTART, WorkerConfig
 from tpu_nb._protocol.workloads import RAY
+from tpu_nb._worker.hub.ledger import Ledger
 from tpu_nb._worker.ray.attempts import Attempts
 from tpu_nb.errors import TpuError
 
@@ -87,3 +93,38 @@ def test_only_the_codes_own_failures_count_against_retries():
         return attempts.result.result()
 
     assert asyncio.run(play()) == (EXIT_FAILED, "Host 1 was killed, which usually means that memory ran out.")
+
+
+HEAD = """
+import asyncio, sys
+from tpu_nb._protocol import contract
+from tpu_nb._worker.ray import head, start
+
+contract.RAY_DASHBOARD_PORT = int(sys.argv[2])
+start.command = lambda *arguments: 1 / 0
+asyncio.run(head.serve(contract.WorkerConfig.from_json(sys.argv[1].encode()), "token"))
+"""
+
+
+def test_a_head_gets_as_far_as_ray_and_any_error_there_fails_the_job(tmp_path):
+    config = WorkerConfig(
+        name="fit", kind=RAY.name, num_slices=1, hosts_per_slice=1, devices_per_host=1,
+        joins=False, idle_timeout=60, orphan_timeout=60, pip=[], pins={}, hub_address="",
+        scratch=str(tmp_path), outcome_file=str(tmp_path / "outcome"), own_machine=False,
+    )
+    with socket.create_server((environ.LOOPBACK, 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def listens():
+        with socket.socket() as probe:
+            return not probe.connect_ex((environ.LOOPBACK, port))
+
+    command = [sys.executable, "-c", HEAD, config.to_json(), str(port)]
+    with subprocess.Popen(command, env={**os.environ, environ.ADDRESS_VARIABLE: environ.LOOPBACK}) as head:
+        try:
+            eventually(lambda: head.poll() is not None or listens())
+            with urllib.request.urlopen(f"http://{environ.LOOPBACK}:{port}/api/jobs/fit") as answer:
+                assert json.load(answer)["status"] == "FAILED"
+        finally:
+            head.kill()
+    assert Ledger(config).read()["note"] == "Ray's head could not start. ZeroDivisionError: division by zero"

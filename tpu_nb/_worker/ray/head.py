@@ -20,7 +20,7 @@ from tpu_nb._worker.hub.recorder import SAVE_PATIENCE, Recorder
 from tpu_nb._worker.processes import describe_exit
 from tpu_nb._worker.ray import start
 from tpu_nb._worker.ray.attempts import Attempts
-from tpu_nb._worker.supervisor.environment import Environment, InstallError
+from tpu_nb._worker.supervisor.environment import Environment, InstallError, why_not_started
 from tpu_nb._worker.supervisor.output import Log
 from tpu_nb._worker.tasks import spawn
 
@@ -36,8 +36,8 @@ async def serve(config: WorkerConfig, token: str) -> int:
         earlier = await _earlier_outcome(config)
         attempt = earlier.get("attempt", -1) + 1
         ray = await _start_ray(config)
-    except (InstallError, OSError) as error:
-        print(note := f"Ray's head could not start. {error}", flush=True)
+    except Exception as error:  # of any kind, or KubeRay would replace this pod for ever while the slice is held
+        print(note := f"Ray's head could not start. {why_not_started(error)}", flush=True)
         await _record_failure(config, attempt, note)
         threading.Thread(target=ThreadingHTTPServer(("", contract.RAY_DASHBOARD_PORT), _Failed).serve_forever).start()
         await asyncio.Event().wait()
@@ -57,7 +57,6 @@ async def _start_ray(config: WorkerConfig) -> asyncio.subprocess.Process:
     folder = Path(config.scratch) / "ray"
     folder.mkdir(exist_ok=True)
     variables = environment.variables()
-    del variables[environ.REPORTS_VARIABLE]  # no supervisor reads them here
     flags = ["--head", "--block", "--num-cpus=0", "--no-monitor", "--dashboard-host=0.0.0.0"]
     flags += [f"--node-ip-address={os.environ[environ.ADDRESS_VARIABLE]}", f"--object-store-memory={200 << 20}"]
     ray = await asyncio.create_subprocess_exec(*start.command(environment.python, folder, *flags), env=variables)

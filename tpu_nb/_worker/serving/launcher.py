@@ -25,7 +25,7 @@ from tpu_nb._worker import kube
 from tpu_nb._worker.processes import describe_exit, kill_group
 from tpu_nb._worker.serving import front, ray_nodes
 from tpu_nb._worker.serving.control import InCluster, OnThisMachine
-from tpu_nb._worker.supervisor.environment import Environment, InstallError
+from tpu_nb._worker.supervisor.environment import Environment, why_not_started
 from tpu_nb._worker.supervisor.output import Log
 from tpu_nb._worker.units import duration_text
 
@@ -57,8 +57,8 @@ class Launcher:
             variables, start = self._prepare()
             command = ray_nodes.join(self._plan, self._role, command, variables, self._say)
             how = f"It {describe_exit(self._serve(command, variables, start))}"
-        except (InstallError, OSError) as error:
-            self._log.write("stderr", [how := f"It could not be started: {error}"])
+        except Exception as error:  # of any kind, or nobody would hear of it, and the service would never pause
+            self._log.write("stderr", [how := f"It could not be started: {why_not_started(error)}"])
         follows_its_leader = self._role == "worker" and self._plan["kind"] == "model"
         starts_again = self._was_ready and isinstance(self._control, InCluster)
         if not (self._is_stopping or starts_again or follows_its_leader):

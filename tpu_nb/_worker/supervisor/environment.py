@@ -42,6 +42,10 @@ class InstallError(Exception):
     pass
 
 
+def why_not_started(error: Exception) -> str:
+    return str(error) if isinstance(error, InstallError | OSError) else f"{type(error).__name__}: {error}"
+
+
 class Environment:
     def __init__(self, config: WorkerConfig, host: int) -> None:
         self._config = config
