@@ -51,7 +51,7 @@ def code_cells(path):
 
 
 def variables_for(path):
-    return os.environ | {"10": software.variables, "11": engine.variables}.get(name_of(path)[:2], dict)()
+    return os.environ | {"10": software.variables, "11": engine.variables}.get(path.name[:2], dict)()
 
 
 def nbval(path, folder):

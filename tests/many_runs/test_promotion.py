@@ -110,7 +110,7 @@ def test_a_script_gets_its_arguments_with_jax_joined(local, tmp_path, monkeypatc
 @pytest.mark.slow
 def test_a_command_that_never_joined_is_told(local, capsys, shape, program, is_told):
     local.slice(shape).submit(["python", "-c", program]).wait()
-    assert ("2 hosts ran separate copies" in capsys.readouterr().err) == is_told
+    assert ("2 separate copies of it ran" in capsys.readouterr().err) == is_told
 
 
 @pytest.mark.parametrize(
