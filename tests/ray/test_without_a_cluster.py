@@ -108,9 +108,20 @@ asyncio.run(head.serve(contract.WorkerConfig.from_json(sys.argv[1].encode()), "t
 
 def test_a_head_gets_as_far_as_ray_and_any_error_there_fails_the_job(tmp_path):
     config = WorkerConfig(
-        name="fit", kind=RAY.name, num_slices=1, hosts_per_slice=1, devices_per_host=1,
-        joins=False, idle_timeout=60, orphan_timeout=60, pip=[], pins={}, hub_address="",
-        scratch=str(tmp_path), outcome_file=str(tmp_path / "outcome"), own_machine=False,
+        name="fit",
+        kind=RAY.name,
+        num_slices=1,
+        hosts_per_slice=1,
+        devices_per_host=1,
+        joins=False,
+        idle_timeout=60,
+        orphan_timeout=60,
+        pip=[],
+        pins={},
+        hub_address="",
+        scratch=str(tmp_path),
+        outcome_file=str(tmp_path / "outcome"),
+        own_machine=False,
     )
     with socket.create_server((environ.LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]
