@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from IPython.core.completer import provisionalcompleter
 
-from tests.places import eventually, read_until
+from tests.places import eventually, in_background, read_until
 from tpu_nb.errors import RemoteError, TpuError, WaitTimeout
 
 TRAIN = """
@@ -52,6 +52,15 @@ def test_each_pull_from_a_donating_loop_is_of_one_step(tpu):
     with pytest.raises(RemoteError, match="was interrupted"):
         cell.wait()
     assert cell.done and tpu.run("print(total(x))").stdout[0] == "496.0\n"
+
+
+def test_a_cell_does_not_donate_what_an_earlier_pull_is_still_reading(tpu):
+    tpu.run(TRAIN + "class Slow:\n    def __reduce__(self): print('being read'); time.sleep(1); return int, ()")
+    tpu.run("both = [Slow(), state]")
+    pull = in_background(tpu.pull, "both")
+    eventually(lambda: list(tpu.job.logs(grep="^being read")))
+    tpu.run("state = train(state)")
+    assert pull.result()[1]["count"] == 0
 
 
 def test_a_pull_does_not_trouble_the_codes_own_ctrl_c_or_its_children(tpu):

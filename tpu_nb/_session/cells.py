@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -51,7 +52,10 @@ class CellRun:
         end: Its last event. That is there even after Ctrl-C, if the hosts have answered.
     """
 
-    def __init__(self, link: Link, widgets: Widgets, step: Step | None = None, generation: int = 0) -> None:
+    def __init__(
+        self, link: Link, widgets: Widgets, start_turn: threading.RLock, step: Step | None = None, generation: int = 0
+    ) -> None:
+        self._start_turn = start_turn
         self._widgets = widgets
         self.end: messages.EndEvent | None = None
         self._link = link
@@ -180,11 +184,12 @@ class CellRun:
             cell = wire.with_fields(
                 messages.Cell(type="cell", id=self._id, generation=self._generation), self._step.work
             )
-            if call.timeout is not None:
-                cell["timeout"] = max(call.remaining, 0)
-            self._began_in = epoch
-            link.send(self._frames(cell, self._step, call), epoch)
-            self._sent_in = epoch
+            with call.turn(self._start_turn, "Waiting for another thread's pull"):
+                if call.timeout is not None:
+                    cell["timeout"] = max(call.remaining, 0)
+                self._began_in = epoch
+                link.send(self._frames(cell, self._step, call), epoch)
+                self._sent_in = epoch
 
     def _frames(self, cell: messages.Cell, step: Step, call: Call) -> Iterator[bytes]:
         """A cell starts only with its last frame, so a timeout before that leaves the hosts as they were."""

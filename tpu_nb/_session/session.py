@@ -64,6 +64,8 @@ class Session:
         self._stall_after = stall_after
         self._cell_turn = threading.RLock()  # its holder also takes the link's events
         self._pull_turn = threading.RLock()  # hosts answer only the latest
+        # The hub pauses only a cell that came before a pull. One that came after could change what is being read.
+        self._read_or_start = threading.RLock()
 
     @property
     def job(self) -> JobInfo | None:
@@ -145,7 +147,8 @@ class Session:
                 if not all(map(str.isidentifier, names)):
                     _check_release(link, "pull a part of a variable")
                 reason, generation = f"Pulling {', '.join(names)}", connection.state.python.generation
-                mailbox = ask(link, request, call, reason, generation=generation, enough=enough)
+                with call.turn(self._read_or_start, "Waiting for a cell to be sent"):
+                    mailbox = ask(link, request, call, reason, generation=generation, enough=enough)
             return Answers(mailbox.parts).values(processes)
 
     def debug(self, host: int | None) -> None:
@@ -249,7 +252,7 @@ class Session:
     def _show_missed(self, call: Call) -> facts.CellEnd | None:
         """Shows the output from before this link, follows a cell that still runs, and raises the last cell's error."""
         connection = self.connector.connect(call, start=False)
-        run = CellRun(connection.link, self._widgets)
+        run = CellRun(connection.link, self._widgets, self._read_or_start)
         with self.connector.using(connection) as link:
             was_running = link.inherited_cell
             try:
@@ -342,7 +345,7 @@ class Session:
             sent.work["verbose"] = True
         if outputs:
             sent.work["outputs"] = list(outputs)
-        run = CellRun(connection.link, self._widgets, sent, state.python.generation)
+        run = CellRun(connection.link, self._widgets, self._read_or_start, sent, state.python.generation)
         self._workdir.sending(changes)
         self._import_path = None
         try:
